@@ -1,0 +1,217 @@
+"""Turns arguments, as people write them, into plain Python values or a clear error."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = jax.Array | npt.NDArray[Any]
+Int: TypeAlias = int | np.integer[Any]
+Ints: TypeAlias = Int | Sequence[Int] | Array
+Float: TypeAlias = float | np.floating[Any] | np.integer[Any] | Array
+Bool: TypeAlias = bool | np.bool_ | Int
+Precision: TypeAlias = jax.lax.PrecisionLike
+
+MAX_RANK = 3
+# Positions within an image are int32.
+MAX_IMAGE_ELEMENTS = 2**31 - 1
+
+_FLOAT_TYPES = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+_FLOAT_NAMES = "float16, bfloat16, float32 or float64"
+
+_T = TypeVar("_T")
+
+
+class ShapeError(ValueError):
+    """Shapes that do not fit together, as opposed to an option that is wrong by itself."""
+
+
+def array_type(name: str, value: object, *, integers: bool = False) -> np.dtype[Any]:
+    """Checks that `value` is an array of a supported type, and returns the type JAX gives it."""
+    if not isinstance(value, jax.Array | np.ndarray | np.generic):
+        raise TypeError(f"{name} must be a JAX or NumPy array, got {type(value).__name__}")
+    if integers and jnp.issubdtype(value.dtype, jnp.integer):
+        dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+        if dtype != value.dtype and not np.array_equal(value, value.astype(dtype)):
+            raise ValueError(
+                f"{name} holds {value.dtype} values that do not fit {dtype}; "
+                "enable jax_enable_x64 to keep them"
+            )
+        return np.dtype(dtype)
+    if value.dtype not in _FLOAT_TYPES:
+        allowed = f"an integer type, {_FLOAT_NAMES}" if integers else _FLOAT_NAMES
+        raise TypeError(f"{name} has type {value.dtype}, but must be {allowed}")
+    return np.dtype(jax.dtypes.canonicalize_dtype(value.dtype))
+
+
+def accumulator(dtype: npt.DTypeLike) -> np.dtype[Any]:
+    """The type in which values of `dtype` are summed."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def static(name: str, value: object) -> Any:
+    """An option as nested lists of Python scalars, whatever container it came in."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} is a traced value, but it decides the program and must be known when "
+            "tracing; pass a Python value or make it a static argument of jax.jit"
+        )
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return [static(name, item) for item in value]
+    return value
+
+
+def is_int(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
+def integer(name: str, value: object, *, minimum: int | None = 1) -> int:
+    number = static(name, value)
+    if not is_int(number):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {number}")
+    return int(number)
+
+
+def integers(name: str, value: object, rank: int, *, minimum: int | None = 1) -> tuple[int, ...]:
+    """One int for each of `rank` axes; a bare int stands for all of them."""
+    items = static(name, value)
+    if is_int(items):
+        items = [items] * rank
+    if not isinstance(items, list) or not all(map(is_int, items)):
+        raise TypeError(f"{name} must be an int or a sequence of ints, got {value!r}")
+    if len(items) != rank:
+        raise ValueError(f"{name}={value!r} must have {rank} entries, one for each spatial axis")
+    if minimum is not None and min(items) < minimum:
+        raise ValueError(f"{name} must be at least {minimum} on every axis, got {value!r}")
+    return tuple(items)
+
+
+def extents(name: str, value: object, ndim: int) -> tuple[int, ...]:
+    """A window or a size, whose length declares the rank of an `ndim`-axis input."""
+    items = static(name, value)
+    if is_int(items):
+        example = (items,) * min(max(ndim - 2, 1), MAX_RANK)
+        raise TypeError(
+            f"{name}={items} must be a sequence, whose length is the number of spatial axes: "
+            f"write {name}={example} if x has a batch axis, a channel axis and {len(example)} more"
+        )
+    if not isinstance(items, list):
+        raise TypeError(f"{name} must be a sequence of ints, got {value!r}")
+    if not 1 <= len(items) <= MAX_RANK:
+        raise ValueError(f"{name}={value!r} must have 1 to {MAX_RANK} entries")
+    return integers(name, value, len(items))
+
+
+def real(name: str, value: object) -> float:
+    """A finite number that is known when tracing."""
+    number = static(name, value)
+    if not (is_int(number) or isinstance(number, float)):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not math.isfinite(number):
+        raise ValueError(f"{name} must be finite, got {number}")
+    return float(number)
+
+
+def scalar(name: str, value: Any) -> float | jax.Array:
+    """A number that may be traced."""
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+            raise TypeError(f"{name} must be a real number, got one of type {value.dtype}")
+        if value.shape:
+            raise ValueError(f"{name} must be a scalar, got an array of shape {value.shape}")
+    elif not (is_int(value) or isinstance(value, float)):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    return value if isinstance(value, jax.Array) else float(value)
+
+
+def flag(name: str, value: object) -> bool:
+    """A bool; ONNX and Paddle attributes spell it 0 or 1."""
+    item = static(name, value)
+    if not isinstance(item, int) or item not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(item)
+
+
+def choice(name: str, value: object, options: Sequence[str | None], or_else: str = "") -> Any:
+    """The member of `options` that `value` spells, in any letter case."""
+    item = static(name, value)
+    for option in options:
+        if item is option or (isinstance(item, str) and option and item.lower() == option.lower()):
+            return option
+    error = ValueError if isinstance(item, str) else TypeError
+    allowed = ", ".join(map(repr, options)) + (or_else and f" or {or_else}")
+    raise error(f"{name} must be one of {allowed}; got {value!r}")
+
+
+def precision(value: Any) -> Precision:
+    """`lax`'s precision argument, hashable, with `None` resolved from JAX's configuration."""
+    if value is None:
+        value = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    if value is None or isinstance(value, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+        return value
+    if isinstance(value, str) and value.upper() in jax.lax.DotAlgorithmPreset.__members__.keys() - {
+        "DEFAULT"
+    }:
+        return jax.lax.DotAlgorithmPreset[value.upper()]
+    pair = value if isinstance(value, tuple | list) else (value, value)
+    try:
+        left, right = (jax.lax.Precision(p.lower() if isinstance(p, str) else p) for p in pair)
+    except (TypeError, ValueError):
+        raise ValueError(
+            "precision must be None, a lax.Precision, its name ('default', 'high', 'highest') "
+            f"or a pair of them; got {value!r}"
+        ) from None
+    return left, right
+
+
+def in_data_format(data_format: object, parse: Callable[[bool], _T]) -> _T:
+    """Calls `parse(channels_first)`. A shape error says when the other format would fit."""
+    formats = ("channels_last", "channels_first")
+    first = choice("data_format", data_format, formats) == "channels_first"
+    try:
+        return parse(first)
+    except ShapeError as error:
+        message = f"{error} (data_format={formats[first]!r})"
+    try:
+        parse(not first)
+    except ValueError:
+        raise ValueError(message) from None
+    raise ValueError(f"{message}. These shapes would fit data_format={formats[not first]!r}")
+
+
+def image_shape(
+    name: str, x: Array, rank: int | None, channels_first: bool, why: str = ""
+) -> tuple[tuple[int, ...], int]:
+    """The spatial extents and the channel count of `x`; `why` says what declared the rank."""
+    if x.ndim - 2 not in (range(1, MAX_RANK + 1) if rank is None else (rank,)):
+        raise ShapeError(
+            f"{name} has shape {x.shape}, but must have a batch axis, a channel axis and "
+            f"{rank or f'1 to {MAX_RANK}'} spatial axes{why}"
+        )
+    if any(map(jax.export.is_symbolic_dim, x.shape[1:])):
+        raise TypeError(f"{name} has shape {x.shape}, but only its batch size may be symbolic")
+    spatial, channels = (
+        (x.shape[2:], x.shape[1]) if channels_first else (x.shape[1:-1], x.shape[-1])
+    )
+    if min(spatial) < 1:
+        raise ShapeError(f"{name} has shape {x.shape}, but spatial extents must be at least 1")
+    check_image_size(name, spatial, channels)
+    return spatial, channels
+
+
+def check_image_size(name: str, spatial: Sequence[int], channels: int) -> None:
+    if math.prod(spatial) * max(channels, 1) > MAX_IMAGE_ELEMENTS:
+        raise ValueError(
+            f"{name} has extents {tuple(spatial)} and {channels} channels, but one image may "
+            "hold at most 2**31 - 1 elements"
+        )

@@ -1,0 +1,38 @@
+"""Control over what XLA's CPU compiler fuses."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkernels._src import dispatch
+
+_T = TypeVar("_T")
+
+
+def isolated(function: Callable[..., _T], *args: Any) -> _T:
+    """`function(*args)`, compiled apart from whatever makes its inputs or reads its result.
+
+    Left alone, XLA fuses one many-tap pass into the next and computes it again for every tap, or
+    hands its arithmetic to a neighbouring reduction and writes each tap to memory. JAX 0.10.2
+    removes `optimization_barrier` before fusion, but nothing is fused across a conditional.
+    """
+    traced_once = jax.jit(function)
+    result: _T = lax.cond(
+        lax.optimization_barrier(jnp.bool_(True)),
+        traced_once,
+        lambda *args: jax.tree.map(jnp.zeros_like, traced_once(*args)),
+        *args,
+    )
+    return result
+
+
+def isolated_on_cpu(function: dispatch.Kernel, *args: jax.Array) -> jax.Array:
+    """`isolated` for code that every platform runs: a conditional would stall an accelerator."""
+    traced_once = jax.jit(function)
+    return dispatch.by_platform(
+        *args, cpu=functools.partial(isolated, traced_once), default=traced_once
+    )

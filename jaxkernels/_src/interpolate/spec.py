@@ -1,0 +1,107 @@
+"""Validation of `interpolate`'s arguments."""
+
+import dataclasses
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from jaxkernels._src import arguments
+
+
+@dataclasses.dataclass(frozen=True)
+class Resize:
+    """One axis. `ratio` is input per output: `1 / scale` if a scale was given, else `size / out`."""
+
+    size: int
+    out: int
+    ratio: Fraction
+
+
+@dataclasses.dataclass(frozen=True)
+class InterpolateSpec:
+    axes: tuple[Resize, ...]
+    channels_first: bool
+    method: str
+    coordinates: str
+    rounding: str
+    antialias: bool
+    cubic_coefficient: float
+
+
+def parse(
+    x: arguments.Array,
+    size: object,
+    *,
+    method: object,
+    scale: object,
+    coordinates: object,
+    rounding: object,
+    antialias: object,
+    cubic_coefficient: object,
+    data_format: object,
+) -> InterpolateSpec:
+    filter_name = arguments.choice("method", method, ("nearest", "linear", "cubic"))
+    arguments.array_type("x", x, integers=filter_name == "nearest")
+    if (size is None) == (scale is None):
+        raise ValueError(f"give exactly one of size and scale; got size={size!r}, scale={scale!r}")
+    smooth = arguments.flag("antialias", antialias)
+    if smooth and filter_name == "nearest":
+        raise ValueError("antialias=True needs method='linear' or 'cubic', got method='nearest'")
+
+    def parse_in(channels_first: bool) -> InterpolateSpec:
+        if size is None:
+            scales = _scales(scale, x.ndim)
+            why = f", as scale={scale!r} declares"
+            sizes, channels = arguments.image_shape("x", x, len(scales), channels_first, why)
+            axes = [
+                Resize(n, math.floor(n * float(s)), 1 / s)
+                for n, s in zip(sizes, scales, strict=True)
+            ]
+            if min(axis.out for axis in axes) < 1:
+                raise arguments.ShapeError(
+                    f"the output would be empty: scale={scale!r} shrinks one of x's spatial "
+                    f"extents {sizes} below 1"
+                )
+        else:
+            outs = arguments.extents("size", size, x.ndim)
+            why = f", as size={outs} declares"
+            sizes, channels = arguments.image_shape("x", x, len(outs), channels_first, why)
+            axes = [Resize(n, o, Fraction(n, o)) for n, o in zip(sizes, outs, strict=True)]
+        arguments.check_image_size("the output", [axis.out for axis in axes], channels)
+        return InterpolateSpec(
+            tuple(axes),
+            channels_first,
+            filter_name,
+            arguments.choice(
+                "coordinates", coordinates, ("half_pixel", "align_corners", "asymmetric")
+            ),
+            arguments.choice("rounding", rounding, ("half_up", "half_down", "floor", "ceil")),
+            smooth,
+            arguments.real("cubic_coefficient", cubic_coefficient),
+        )
+
+    return arguments.in_data_format(data_format, parse_in)
+
+
+def _scales(scale: object, ndim: int) -> list[Fraction]:
+    items = arguments.static("scale", scale)
+    if not isinstance(items, list):
+        items = [items] * min(max(ndim - 2, 1), arguments.MAX_RANK)
+    if not 1 <= len(items) <= arguments.MAX_RANK:
+        raise ValueError(f"scale={scale!r} must be a number or have 1 to 3 entries")
+    numbers = [arguments.real("scale", item) for item in items]
+    if not all(0 < number <= arguments.MAX_IMAGE_ELEMENTS for number in numbers):
+        raise ValueError(f"scale must be positive and below 2**31, got {scale!r}")
+    return [_meant_fraction(number) for number in numbers]
+
+
+def _meant_fraction(number: float) -> Fraction:
+    """The simple fraction that `number` is the float64 or float32 rounding of, if there is one.
+
+    Whoever writes 1.1 or 1/3 means 11/10 or a third, and the last bit of the float would otherwise
+    decide which pixel is nearest.
+    """
+    simple = Fraction(number).limit_denominator(1000)
+    is_meant = number in (float(simple), float(np.float32(float(simple))))
+    return simple if is_meant else Fraction(number)

@@ -1,0 +1,63 @@
+"""Maxima over tap tables: adaptive windows everywhere, and sliding windows on CPU."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxkernels._src import arguments, fusion, separable
+from jaxkernels._src.pool import winners
+from jaxkernels._src.separable import Tables, Tap
+
+# Up to this many windows over one input, looking each of them up beats a scalar scatter.
+_MAX_COVERING_WINDOWS = 27
+
+
+def maximum(x: jax.Array, tables: Tables) -> jax.Array:
+    """The largest of each output's taps. `tables` holds every spatial axis."""
+    axes, shape = sorted(tables), x.shape
+    *inner, last = separable.passes(tables, shape)
+    filled = {axis: taps.weight.any(axis=1) for axis, taps in tables.items()}
+
+    def reduce(x: jax.Array) -> jax.Array:
+        for group in inner:
+            x = fusion.isolated_on_cpu(functools.partial(_maxima, group), x)
+        return fusion.isolated_on_cpu(lambda x: winners.zero_empty(_maxima(last, x), filled), x)
+
+    def find(x: jax.Array, y: jax.Array) -> jax.Array:
+        def one_pass(group: Tables, x: jax.Array, y: jax.Array, *found: jax.Array) -> jax.Array:
+            places = found[0] if found else winners.positions(shape, axes)
+            # The first of equal elements has the smallest position, in whatever order axes go.
+            return separable.fold(
+                group,
+                lambda tap: winners.candidates(tap.read(x), y, tap.read(places)),
+                jnp.minimum,
+                winners.NONE,
+            )
+
+        found: list[jax.Array] = []
+        for group in inner:
+            maxima = fusion.isolated_on_cpu(functools.partial(_maxima, group), x)
+            found = [fusion.isolated_on_cpu(functools.partial(one_pass, group), x, maxima, *found)]
+            x = maxima
+        result = fusion.isolated_on_cpu(functools.partial(one_pass, last), x, y, *found)
+        return winners.zero_empty(result, filled, winners.NONE)
+
+    def route(g: jax.Array, found: jax.Array) -> jax.Array:
+        wide = arguments.accumulator(g.dtype)
+
+        def share(tap: Tap) -> jax.Array:
+            won = tap.read(found) == winners.positions(shape, axes)
+            return tap.weigh(jnp.where(won, tap.read(g).astype(wide), 0))
+
+        covering = {axis: taps.transposed for axis, taps in tables.items()}
+        return separable.fold(covering, share, jnp.add, 0).astype(g.dtype)
+
+    few = math.prod(taps.most_readers for taps in tables.values()) <= _MAX_COVERING_WINDOWS
+    look_up = functools.partial(fusion.isolated_on_cpu, route)
+    return winners.differentiable(x, axes, reduce, find, look_up if few else None)
+
+
+def _maxima(tables: Tables, x: jax.Array) -> jax.Array:
+    return separable.fold(tables, lambda tap: tap.read(x), jnp.maximum, winners.lowest(x.dtype))

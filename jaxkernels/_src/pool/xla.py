@@ -1,0 +1,99 @@
+"""Portable pooling: `reduce_window` for sliding windows, reductions for global ones."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkernels._src import arguments, data_format, separable
+from jaxkernels._src.pool import tables, winners
+from jaxkernels._src.pool.spec import PoolSpec
+
+_Pair = tuple[jax.Array, jax.Array]
+
+
+def max_pool(spec: PoolSpec, x: jax.Array) -> jax.Array:
+    axes = data_format.spatial_axes(x.ndim, spec.channels_first)
+    filled = {p: tables.real_elements(a) > 0 for p, a in zip(axes, spec.axes, strict=True)}
+
+    def maximum(x: jax.Array) -> jax.Array:
+        return winners.zero_empty(_reduce(spec, x, winners.lowest(x.dtype), lax.max), filled)
+
+    def better(a: _Pair, b: _Pair) -> _Pair:
+        tied = (a[0] == b[0]) | (jnp.isnan(a[0]) & jnp.isnan(b[0]))
+        a_wins = jnp.where(tied, a[1] < b[1], (a[0] > b[0]) | jnp.isnan(a[0]))
+        return lax.select(a_wins, a[0], b[0]), lax.select(a_wins, a[1], b[1])
+
+    def find(x: jax.Array, _: jax.Array) -> jax.Array:
+        places = jnp.zeros_like(x, jnp.int32) + winners.positions(x.shape, axes)
+        found: jax.Array = _reduce(
+            spec, (x, places), (winners.lowest(x.dtype), winners.NONE), better
+        )[1]
+        return found
+
+    return winners.differentiable(x, axes, maximum, find)
+
+
+def avg_pool(spec: PoolSpec, x: jax.Array) -> jax.Array:
+    wide = arguments.accumulator(x.dtype)
+    total: jax.Array = _reduce(spec, x.astype(wide), wide.type(0), lax.add)
+    axes = data_format.spatial_axes(x.ndim, spec.channels_first)
+    factors = [
+        jnp.asarray(separable.along(factor, axis, x.ndim), wide)
+        for axis, factor in zip(axes, tables.divisors(spec), strict=True)
+    ]
+    return (total / functools.reduce(jnp.multiply, factors)).astype(x.dtype)
+
+
+def _reduce(spec: PoolSpec, operands: Any, identities: Any, combine: Any) -> Any:
+    """`reduce_window` over one array or a tuple of them."""
+
+    def per_axis(values: Sequence[Any], other: Any) -> tuple[Any, ...]:
+        return (other, other, *values) if spec.channels_first else (other, *values, other)
+
+    # Cropping comes first, since reduce_window's own negative padding has no gradient.
+    kept, pads = [], []
+    for axis in spec.axes:
+        start = min(max(-axis.low, 0), axis.size)
+        stop = max(start, min(axis.stop, axis.size + axis.overhang))
+        low = min(max(axis.low, 0), axis.reach)
+        kept.append(slice(start, stop))
+        pads.append((low, axis.reach - low - (stop - start)))
+    return lax.reduce_window(
+        jax.tree.map(lambda x: x[per_axis(kept, slice(None))], operands),
+        identities,
+        combine,
+        per_axis([axis.kernel for axis in spec.axes], 1),
+        per_axis([axis.stride for axis in spec.axes], 1),
+        per_axis(pads, (0, 0)),
+        window_dilation=per_axis([axis.dilation for axis in spec.axes], 1),
+    )
+
+
+def global_max_pool(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    def maximum(x: jax.Array) -> jax.Array:
+        y = x.max(axes, keepdims=True)
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return y
+        # On JAX 0.10.2's CPU backend, a large max reduction skips NaN. This sum is NaN only where
+        # an element is.
+        magnitude = jnp.abs(x).sum(axes, arguments.accumulator(x.dtype), keepdims=True)
+        return jnp.where(jnp.isnan(magnitude), magnitude.astype(x.dtype), y)
+
+    places = functools.partial(winners.positions, x.shape, axes)
+    return winners.differentiable(
+        x,
+        axes,
+        maximum,
+        lambda x, y: winners.candidates(x, y, places()).min(axes, keepdims=True),
+        lambda g, found: jnp.where(found == places(), g, 0),
+    )
+
+
+def global_avg_pool(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    total = x.sum(axes, arguments.accumulator(x.dtype), keepdims=True)
+    return (total / math.prod(x.shape[axis] for axis in axes)).astype(x.dtype)

@@ -1,0 +1,33 @@
+"""Plain NumPy float64 versions of every operator, with the same names and arguments."""
+
+from jaxkernels._src.activation.reference import exp, leaky_relu, relu, relu6, sigmoid, swish, tanh
+from jaxkernels._src.conv.reference import conv3d
+from jaxkernels._src.deform_conv.reference import deform_conv2d
+from jaxkernels._src.interpolate.reference import interpolate
+from jaxkernels._src.pool.reference import (
+    adaptive_avg_pool,
+    adaptive_max_pool,
+    avg_pool,
+    global_avg_pool,
+    global_max_pool,
+    max_pool,
+)
+
+__all__ = [
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
+    "avg_pool",
+    "conv3d",
+    "deform_conv2d",
+    "exp",
+    "global_avg_pool",
+    "global_max_pool",
+    "interpolate",
+    "leaky_relu",
+    "max_pool",
+    "relu",
+    "relu6",
+    "sigmoid",
+    "swish",
+    "tanh",
+]
