@@ -12,14 +12,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkernels._src import arguments, autodiff, blocks, fusion
-from jaxkernels._src.deform_conv import columns
+from jaxkernels._src.deform_conv import columns, xla
 from jaxkernels._src.deform_conv.spec import DeformSpec
 
 _BLOCK_ELEMENTS = 1 << 20
+# Up to this many samples fit the cache whole, and the portable form compiles faster.
+_FEW_SAMPLES = 1 << 17
 
 
 def convolve(spec: DeformSpec, x: jax.Array, weight: jax.Array, *fields: jax.Array) -> jax.Array:
     """The wide sums, `(N, pixels, out)`. `fields` are the flat offset and, if given, mask."""
+    if blocks.known_batch(x) * spec.pixels * spec.taps * x.shape[-1] <= _FEW_SAMPLES:
+        return xla.convolve(spec, x, weight, *fields)
     wide = arguments.accumulator(x.dtype)
     return autodiff.with_gradient(
         functools.partial(_forward, spec),
