@@ -1,0 +1,126 @@
+"""ONNX Runtime and OpenVINO, which run one-node ONNX models, forward and in float32.
+
+Each also gets the model between two transposes, which lets it keep a channels-last layout.
+"""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import openvino
+from onnx import helper, numpy_helper
+
+from benchmarks.contestant import Contestant, Task
+from jaxkernels._src import data_format
+
+VERSIONS = {"onnxruntime": onnxruntime.__version__, "openvino": openvino.__version__.split("-")[0]}
+
+onnxruntime.disable_telemetry_events()
+
+_CONSTANTS = ("weight", "bias")
+_SIMPLE = {
+    "global_avg_pool": "GlobalAveragePool",
+    "global_max_pool": "GlobalMaxPool",
+    "relu": "Relu",
+    "leaky_relu": "LeakyRelu",
+    "sigmoid": "Sigmoid",
+    "tanh": "Tanh",
+    "exp": "Exp",
+}
+
+
+def contestants(task: Task) -> Iterator[Contestant]:
+    adaptive = task.workload.operator.startswith("adaptive")  # ONNX has no such operator.
+    if task.cotangent is not None or task.workload.dtype != "float32" or adaptive:
+        return
+    for layout in task.layouts:
+        yield from _engines(task, layout)
+
+
+def _engines(task: Task, layout: str) -> Iterator[Contestant]:
+    last = layout == "last"
+    inputs = {
+        name: np.ascontiguousarray(data_format.to_channels_last(array, last))
+        for name, array in task.arrays.items()
+        if name not in _CONSTANTS
+    }
+    model = _model(task, inputs, last).SerializeToString()
+    threads = len(os.sched_getaffinity(0))
+
+    def results(outputs: Any) -> dict[str, Any]:
+        return {"y": data_format.from_channels_last(np.asarray(outputs[0]), last)}
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    yield Contestant(f"onnxruntime {layout}", lambda: session.run(None, inputs), results)
+
+    core = openvino.Core()
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+    yield Contestant(
+        f"openvino {layout}",
+        lambda: request.infer(inputs, share_inputs=True, share_outputs=True),
+        results,
+    )
+
+
+def _model(task: Task, inputs: dict[str, Any], last: bool) -> onnx.ModelProto:
+    spatial = list(range(1, task.rank + 1))
+    to_first = [0, task.rank + 1, *spatial] if last else list(range(task.rank + 2))
+    nodes, constants = _nodes(task)
+    nodes = [
+        *(helper.make_node("Transpose", [name], [f"{name}_"], perm=to_first) for name in inputs),
+        *nodes,
+        helper.make_node("Transpose", ["y_"], ["y"], perm=np.argsort(to_first).tolist()),
+    ]
+    constants |= {name: task.arrays[name] for name in _CONSTANTS if name in task.arrays}
+    graph = helper.make_graph(
+        nodes,
+        task.workload.operator,
+        [
+            helper.make_tensor_value_info(k, onnx.TensorProto.FLOAT, v.shape)
+            for k, v in inputs.items()
+        ],
+        [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)],
+        [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
+
+
+def _nodes(task: Task) -> tuple[list[onnx.NodeProto], dict[str, Any]]:
+    """Channels-first nodes from `x_` to `y_`, and the constants that they need."""
+    operator, options = task.workload.operator, task.workload.options
+    geometry = {"strides": task.per_axis("stride", 1), "pads": task.per_axis("padding", 0) * 2}
+
+    def node(kind: str, *inputs: str, **attributes: Any) -> list[onnx.NodeProto]:
+        return [helper.make_node(kind, ["x_", *inputs], ["y_"], **attributes)]
+
+    if operator == "conv3d":
+        return node("Conv", *_CONSTANTS, **geometry, group=options.get("groups", 1)), {}
+    if operator == "deform_conv2d":
+        kernel = task.arrays["weight"].shape[2:]
+        groups = {
+            "group": options.get("groups", 1),
+            "offset_group": task.arrays["mask"].shape[1] // int(np.prod(kernel)),
+        }
+        inputs = ("weight", "offset_", "bias", "mask_")
+        return node("DeformConv", *inputs, kernel_shape=kernel, **geometry, **groups), {}
+    if operator == "max_pool":
+        return node("MaxPool", kernel_shape=options["window"], **geometry), {}
+    if operator == "avg_pool":
+        window = options["window"]
+        return node("AveragePool", kernel_shape=window, count_include_pad=1, **geometry), {}
+    if operator == "interpolate":
+        coordinates = options.get("coordinates", "half_pixel")
+        rules = {"coordinate_transformation_mode": coordinates, "nearest_mode": "floor"}
+        sizes = np.array(task.output_shape, np.int64)
+        return node("Resize", "", "", "sizes", mode=options["method"], **rules), {"sizes": sizes}
+    if operator == "relu6":
+        return node("Clip", "low", "high"), {"low": np.float32(0), "high": np.float32(6)}
+    if operator == "swish":
+        return [helper.make_node("Sigmoid", ["x_"], ["gate"]), *node("Mul", "gate")], {}
+    return node(_SIMPLE[operator]), {}

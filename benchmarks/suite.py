@@ -1,0 +1,93 @@
+"""The workloads of the CPU race. Shapes are channels-last."""
+
+import dataclasses
+from typing import Any
+
+from jaxkernels.bench import _workload
+from jaxkernels.bench._workload import ACTIVATIONS, Workload
+
+
+def _conv(x: tuple[int, ...], out: int | None = None, kernel: Any = 3, **options: Any) -> Workload:
+    kernel = (kernel,) * 3 if isinstance(kernel, int) else kernel
+    padding = tuple(extent // 2 for extent in kernel)
+    return _workload.convolution(x, out or x[-1], kernel, padding=padding, **options)
+
+
+def _deform(x: tuple[int, ...], out: int | None = None, **options: Any) -> Workload:
+    return _workload.deformable(x, out or x[-1], (3, 3), padding=1, **options)
+
+
+def _pool(kind: str, x: tuple[int, ...], window: int = 3, stride: int = 2) -> Workload:
+    options = {"window": (window,) * (len(x) - 2), "stride": stride, "padding": (window - 1) // 2}
+    return Workload(f"{kind}_pool", {"x": x}, options)
+
+
+def _resize(method: str, x: tuple[int, ...], *size: int) -> Workload:
+    # The pixel that PyTorch's "nearest" picks.
+    pixel = {"coordinates": "asymmetric", "rounding": "floor"} if method == "nearest" else {}
+    return Workload("interpolate", {"x": x}, {"size": size, "method": method, **pixel})
+
+
+CORE = {
+    "deform 1x112x112x32": _deform((1, 112, 112, 32)),
+    "deform 2x64x64x128": _deform((2, 64, 64, 128)),
+    "deform 2x32x32x256": _deform((2, 32, 32, 256)),
+    "conv3d 1x16x56x56x64": _conv((1, 16, 56, 56, 64)),
+    "conv3d 1x48x48x48x32": _conv((1, 48, 48, 48, 32)),
+    "conv3d 1x4x14x14x256": _conv((1, 4, 14, 14, 256)),
+    "conv3d depthwise 2x8x28x28x96": _conv((2, 8, 28, 28, 96), groups=96),
+    "max pool 8x112x112x64": _pool("max", (8, 112, 112, 64)),
+    "avg pool 8x112x112x64": _pool("avg", (8, 112, 112, 64)),
+    "bilinear x2 2x64x64x256": _resize("linear", (2, 64, 64, 256), 128, 128),
+    "nearest x2 2x64x64x256": _resize("nearest", (2, 64, 64, 256), 128, 128),
+}
+
+# The core's neighbours, with nothing round about them.
+ODD = {
+    "deform 1x101x77x48 to 27": _deform((1, 101, 77, 48), 27),
+    "deform 3x25x42x200": _deform((3, 25, 42, 200)),
+    "conv3d 1x13x51x45x56": _conv((1, 13, 51, 45, 56)),
+    "conv3d 2x21x33x37x24 to 40": _conv((2, 21, 33, 37, 24), 40),
+    "conv3d 3x3x9x11x200": _conv((3, 3, 9, 11, 200)),
+    "conv3d depthwise 1x13x39x41x54": _conv((1, 13, 39, 41, 54), groups=54),
+    "max pool 5x97x113x72": _pool("max", (5, 97, 113, 72)),
+    "avg pool 5x97x113x72": _pool("avg", (5, 97, 113, 72)),
+    "bilinear x2 3x45x51x100": _resize("linear", (3, 45, 51, 100), 90, 102),
+    "nearest x2 3x45x51x100": _resize("nearest", (3, 45, 51, 100), 90, 102),
+}
+
+WIDE = {
+    "conv3d stem 3x7x7 1x16x112x112x3": _conv(
+        (1, 16, 112, 112, 3), 64, (3, 7, 7), stride=(1, 2, 2)
+    ),
+    "conv3d stride 2 1x16x56x56x64": _conv((1, 16, 56, 56, 64), 128, stride=2),
+    "conv3d 1x1x1 1x8x56x56x256": _conv((1, 8, 56, 56, 256), 64, 1),
+    "conv3d 8 groups 1x8x28x28x128": _conv((1, 8, 28, 28, 128), groups=8),
+    "deform stride 2 2x64x64x128": _deform((2, 64, 64, 128), stride=2),
+    "deform 16 offset groups 1x64x64x128": _deform((1, 64, 64, 128), offset_groups=16),
+    "deform depthwise 1x56x56x128": _deform((1, 56, 56, 128), groups=128),
+    "max pool 3-D 2x16x56x56x64": _pool("max", (2, 16, 56, 56, 64), 2),
+    "max pool 13x13 8x20x20x512": _pool("max", (8, 20, 20, 512), 13, 1),
+    "global avg pool 8x56x56x256": Workload("global_avg_pool", {"x": (8, 56, 56, 256)}),
+    "global max pool 8x56x56x256": Workload("global_max_pool", {"x": (8, 56, 56, 256)}),
+    "adaptive avg pool 8x60x60x256 to 7": Workload(
+        "adaptive_avg_pool", {"x": (8, 60, 60, 256)}, {"size": (7, 7)}
+    ),
+    "bilinear 8x224x224x32 to 96": _resize("linear", (8, 224, 224, 32), 96, 96),
+    "bilinear 2x65x65x128 to 150x111": _resize("linear", (2, 65, 65, 128), 150, 111),
+    "cubic x2 2x64x64x64": _resize("cubic", (2, 64, 64, 64), 128, 128),
+    "trilinear x2 1x24x24x24x32": _resize("linear", (1, 24, 24, 24, 32), 48, 48, 48),
+    **{f"{name} 16M": Workload(name, {"x": (16, 128, 128, 64)}) for name in ACTIVATIONS},
+}
+WIDE |= {
+    f"{name} bfloat16": dataclasses.replace((CORE | WIDE)[name], dtype="bfloat16")
+    for name in (
+        "deform 2x32x32x256",
+        "conv3d 1x4x14x14x256",
+        "max pool 8x112x112x64",
+        "bilinear x2 2x64x64x256",
+        "swish 16M",
+    )
+}
+
+SUITES = {"core": CORE, "odd": ODD, "wide": WIDE}

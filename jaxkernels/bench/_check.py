@@ -1,0 +1,53 @@
+"""How far a kernel's results are from the float64 reference."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkernels._src.numpy_float64 import Float64, widen
+from jaxkernels.bench import _workload
+from jaxkernels.bench._workload import Arrays, Workload
+
+_STEP = 1e-7
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    """The largest difference, as a share of the largest expected value."""
+    difference = abs(widen(actual) - widen(expected)).max()
+    return float(difference / (abs(widen(expected)).max() or 1))
+
+
+def tolerance(workload: Workload, *, backward: bool) -> float:
+    """One rounding to the result's type, or float32's accumulated error."""
+    dtype = workload.dtype
+    exact = str(workload.options.get("precision")).lower() == "highest"
+    if "weight" in workload.shapes and jax.default_backend() != "cpu" and not exact:
+        dtype = "bfloat16"  # What an accelerator may round a product's operands to.
+    allowed = max(float(jnp.finfo(dtype).eps), 1e-12 if dtype == "float64" else 1e-5)
+    # A gradient's error is a sum of random roundings, on top of the finite difference's own.
+    return max(4 * allowed, 1e-4) if backward else allowed
+
+
+def gradient_error(
+    workload: Workload, arrays: Arrays, expected: Float64, train: Callable[..., Any]
+) -> float:
+    """The worst disagreement between a gradient and a finite difference of the reference."""
+    # Rounding may put an output on the other side of an activation's kink, so those are left out.
+    kinks = (0, 6, workload.options.get("threshold", 6))
+    smooth = np.all([abs(expected - kink) > 1e-4 for kink in kinks], axis=0)
+    cotangent = _workload.cotangent(expected.shape, arrays["x"].dtype)
+    cotangent[~smooth] = 0
+    gradients = train(arrays, cotangent)[1]
+    wide = {name: widen(array) for name, array in arrays.items()}
+    errors = []
+    for name, values in wide.items():
+        # Positive, as offsets take the right-hand derivative; equal where a maximum has a tie.
+        direction = 1.5 + np.sin(1000 * values)
+        moved = workload.reference({**wide, name: values + _STEP * direction})
+        change = np.sum((moved - expected) * widen(cotangent)) / _STEP
+        terms = widen(gradients[name]) * direction
+        errors.append(abs(terms.sum() - change) / (np.linalg.norm(terms) or 1))
+    return float(np.max(errors))

@@ -1,0 +1,207 @@
+"""The command's flags, and the workloads that they describe.
+
+Those of deformable convolution are Paddle-Lite's, spelling included.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags
+
+import jaxkernels
+from jaxkernels.bench import _workload
+from jaxkernels.bench._workload import ACTIVATIONS, Workload
+
+FLAGS = flags.FLAGS
+
+_AXES = {"d": "depth", "h": "height", "w": "width"}
+_ACTIVATION_CODES = {0: None, 1: "relu", 2: "relu6", 4: "leaky_relu"}
+_POOL = (8, 112, 112, 64)
+# The default input of each operator, channels-last.
+_INPUTS = {
+    "deform_conv2d": (1, 112, 112, 32),
+    "conv3d": (1, 16, 56, 56, 64),
+    **dict.fromkeys(("max_pool", "avg_pool"), _POOL),
+    **dict.fromkeys(("adaptive_max_pool", "adaptive_avg_pool"), (8, 60, 60, 256)),
+    **dict.fromkeys(("global_max_pool", "global_avg_pool"), (8, 56, 56, 256)),
+    "interpolate": (2, 64, 64, 256),
+    **dict.fromkeys(ACTIVATIONS, _POOL),
+}
+_ONE_OF_EACH_FAMILY = ("deform_conv2d", "conv3d", "max_pool", "interpolate", "swish")
+
+
+def _size(name: str, text: str, minimum: int | None = 1) -> None:
+    flags.DEFINE_integer(name, None, text, lower_bound=minimum)
+
+
+def _choice(name: str, default: str | None, values: Sequence[str], text: str) -> None:
+    flags.DEFINE_enum(name, default, values, text, case_sensitive=False)
+
+
+_size("batch", "Batch size. Like every extent, it defaults to a realistic one for the operator.")
+_size("in_channel", "Input channels.")
+for _axis, _name in _AXES.items():
+    _size(f"in_{_name}", f"Input {_name}." + (_axis == "d") * " Makes a 2-D operator 3-D.")
+    _size(f"out_{_name}", f"Output {_name} of an adaptive pool (default 7) or of interpolate.")
+    _size(f"kernel_{_axis}", f"Kernel or window {_name} (default 3).")
+    _size(f"pad_{_axis}", f"Padding on both sides of the {_name} (default 1).", None)
+    _size(f"stride_{_axis}", f"Stride along the {_name} (default 1; 2 for pools).")
+    _size(f"dila_{_axis}", f"Dilation along the {_name} (default 1).")
+_size("out_channel", "Output channels (default 32; 64 for conv3d).")
+_size("group", "Weight groups (default 1).")
+_size("offset_group", "Offset groups (default: --group).")
+_size("flag_act", "After a convolution: 0 nothing (default), 1 relu, 2 relu6, 4 leaky relu.", 0)
+flags.DEFINE_bool("flag_bias", None, "Add a bias (default true).")
+flags.DEFINE_bool("modulated", None, "Use a mask, as DCN v2 does (default true).")
+flags.DEFINE_float(
+    "leakey_relu_alpha", None, "The slope of leaky relu (default 1 in a convolution)."
+)
+flags.DEFINE_string("precision", None, "A convolution's precision: default, high or highest.")
+flags.DEFINE_bool("ceil_mode", None, "Round a pool's output size up.")
+flags.DEFINE_string("divisor", None, "avg_pool's divisor: valid, padded, window or an int.")
+flags.DEFINE_string("method", None, "Interpolation: nearest, linear (default) or cubic.")
+flags.DEFINE_float("scale", None, "Interpolation's scale (default 2, unless --out_* is given).")
+flags.DEFINE_string("coordinates", None, "half_pixel, align_corners or asymmetric.")
+flags.DEFINE_string("rounding", None, "For nearest: half_up, half_down, floor or ceil.")
+flags.DEFINE_bool("antialias", None, "Widen interpolation's filter when shrinking.")
+flags.DEFINE_float("threshold", None, "Where relu6 clips.")
+flags.DEFINE_float("beta", None, "The factor inside swish's sigmoid.")
+_OPERATOR_FLAGS = [flag.name for flag in FLAGS.get_flags_for_module(__name__)]
+
+_choice("dtype", "float32", ("float32", "bfloat16", "float16", "float64"), "The arrays' type.")
+_choice("data_format", "channels_last", ("channels_last", "channels_first"), "The arrays' layout.")
+flags.DEFINE_string("implementation", None, "xla, pallas, interpret_gpu or interpret_tpu.")
+flags.DEFINE_bool("backward", False, "Time the forward pass together with every gradient.")
+flags.DEFINE_integer("warmup", 2, "Untimed calls.", lower_bound=0)
+flags.DEFINE_integer("repeats", 20, "Timed calls.", lower_bound=1)
+flags.DEFINE_bool("check_result", True, "Compare with the reference, and fail on a mismatch.")
+flags.DEFINE_integer("threads", None, "Bind to this many cores (default: all).", lower_bound=1)
+flags.DEFINE_integer(
+    "power_mode", 3, "Bind to 0 the fast cores, 1 the slow ones, 2 all; 3 any.", 0, 3
+)
+flags.DEFINE_bool("json", False, "Print the results as JSON.")
+flags.DEFINE_string("profile", None, "Write a profiler trace to this directory.")
+flags.DEFINE_string("dump_hlo", None, "Write each optimised program to this directory.")
+
+
+class _Reader:
+    """Reads the operators' flags, and remembers which of those given are still unread."""
+
+    def __init__(self) -> None:
+        self.unread = {name for name in _OPERATOR_FLAGS if FLAGS[name].value is not None}
+
+    def __call__(self, name: str, default: Any) -> Any:
+        self.unread.discard(name)
+        return default if FLAGS[name].value is None else FLAGS[name].value
+
+    def given(self, **flag_of_keyword: str) -> dict[str, Any]:
+        """The keywords whose flags are set; the others keep the operator's own default."""
+        values = {keyword: self(name, None) for keyword, name in flag_of_keyword.items()}
+        return {keyword: value for keyword, value in values.items() if value is not None}
+
+    def per_axis(self, prefix: str, rank: int, default: int) -> tuple[int, ...]:
+        return tuple(self(f"{prefix}_{axis}", default) for axis in list(_AXES)[-rank:])
+
+    def extents(self, prefix: str, defaults: Sequence[int]) -> tuple[int, ...]:
+        names = list(_AXES.values())[-len(defaults) :]
+        return tuple(self(f"{prefix}_{n}", d) for n, d in zip(names, defaults, strict=True))
+
+
+def workloads(operators: Sequence[str]) -> list[Workload]:
+    """What the command line asks for. A flag that would have no effect is an error."""
+    if len(operators) > 1 or not {name.lower() for name in operators} <= _INPUTS.keys():
+        raise ValueError(f"name one operator of {', '.join(_INPUTS)}; got {' '.join(operators)}")
+    read = _Reader()
+    if read.unread and not operators:
+        raise ValueError(f"--{min(read.unread)} needs an operator: one of {', '.join(_INPUTS)}")
+    chosen = [_workload_of(name.lower(), read) for name in operators or _ONE_OF_EACH_FAMILY]
+    if read.unread:
+        raise ValueError(f"--{min(read.unread)} has no effect on this call of {operators[0]}")
+    if (
+        operators
+        and not _has_backends(chosen[0])
+        and (FLAGS.implementation or "").lower()
+        not in (
+            "",
+            "xla",
+        )
+    ):
+        raise ValueError(f"--implementation={FLAGS.implementation}: {operators[0]} has only xla")
+    return [_with_common_flags(workload) for workload in chosen]
+
+
+def _has_backends(workload: Workload) -> bool:
+    return "implementation" in inspect.signature(getattr(jaxkernels, workload.operator)).parameters
+
+
+def _with_common_flags(workload: Workload) -> Workload:
+    named = FLAGS.implementation and _has_backends(workload)
+    backend = {"implementation": FLAGS.implementation.lower()} if named else {}
+    return dataclasses.replace(
+        workload,
+        options={**workload.options, **backend},
+        dtype=FLAGS.dtype,
+        channels_first=FLAGS.data_format == "channels_first",
+    )
+
+
+def _workload_of(operator: str, read: _Reader) -> Workload:
+    batch, *spatial, channels = _INPUTS[operator]
+    if FLAGS.in_depth and len(spatial) == 2 and operator != "deform_conv2d":
+        spatial.insert(0, FLAGS.in_depth)
+    x = (read("batch", batch), *read.extents("in", spatial), read("in_channel", channels))
+    if operator in ("conv3d", "deform_conv2d"):
+        return _convolution(operator, x, read)
+    return Workload(operator, {"x": x}, _options(operator, x[1:-1], read))
+
+
+def _sliding(read: _Reader, rank: int, stride: int) -> dict[str, Any]:
+    return {
+        "stride": read.per_axis("stride", rank, stride),
+        "padding": read.per_axis("pad", rank, 1),
+        "dilation": read.per_axis("dila", rank, 1),
+    }
+
+
+def _convolution(operator: str, x: tuple[int, ...], read: _Reader) -> Workload:
+    rank, code = len(x) - 2, read("flag_act", 0)
+    if code not in _ACTIVATION_CODES:
+        raise ValueError(f"--flag_act must be 0, 1, 2 or 4; got {code}")
+    out, kernel = read("out_channel", _INPUTS[operator][-1]), read.per_axis("kernel", rank, 3)
+    options = _sliding(read, rank, 1) | read.given(precision="precision")
+    options |= {
+        "groups": read("group", 1),
+        "bias": read("flag_bias", True),
+        "activation": _ACTIVATION_CODES[code],
+        "negative_slope": read("leakey_relu_alpha", 1.0),
+    }
+    if operator == "conv3d":
+        return _workload.convolution(x, out, kernel, **options)
+    options["offset_groups"] = read("offset_group", options["groups"])
+    return _workload.deformable(x, out, kernel, modulated=read("modulated", True), **options)
+
+
+def _options(operator: str, spatial: Sequence[int], read: _Reader) -> dict[str, Any]:
+    rank = len(spatial)
+    if operator in ("max_pool", "avg_pool"):
+        options = {"window": read.per_axis("kernel", rank, 3), **_sliding(read, rank, 2)}
+        if operator == "avg_pool" and (divisor := read("divisor", None)):
+            options["divisor"] = int(divisor) if divisor.isdecimal() else divisor
+        return options | read.given(ceil_mode="ceil_mode")
+    if operator.startswith("adaptive"):
+        return {"size": read.extents("out", [7] * rank)}
+    if operator == "interpolate":
+        sized = any(name.startswith("out_") for name in read.unread)
+        target = {"size": read.extents("out", spatial)} if sized else {"scale": read("scale", 2.0)}
+        filtering = read.given(
+            coordinates="coordinates", rounding="rounding", antialias="antialias"
+        )
+        return {"method": read("method", "linear"), **target, **filtering}
+    parameters = {
+        "relu6": {"threshold": "threshold"},
+        "leaky_relu": {"negative_slope": "leakey_relu_alpha"},
+        "swish": {"beta": "beta"},
+    }
+    return read.given(**parameters.get(operator, {}))
