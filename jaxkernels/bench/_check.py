@@ -1,5 +1,6 @@
 """How far a kernel's results are from the float64 reference."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -35,11 +36,8 @@ def gradient_error(
     workload: Workload, arrays: Arrays, expected: Float64, train: Callable[..., Any]
 ) -> float:
     """The worst disagreement between a gradient and a finite difference of the reference."""
-    # Rounding may put an output on the other side of an activation's kink, so those are left out.
-    kinks = (0, 6, workload.options.get("threshold", 6))
-    smooth = np.all([abs(expected - kink) > 1e-4 for kink in kinks], axis=0)
     cotangent = _workload.cotangent(expected.shape, arrays["x"].dtype)
-    cotangent[~smooth] = 0
+    cotangent[_near_kink(workload, arrays)] = 0
     gradients = train(arrays, cotangent)[1]
     wide = {name: widen(array) for name, array in arrays.items()}
     errors = []
@@ -51,3 +49,15 @@ def gradient_error(
         terms = widen(gradients[name]) * direction
         errors.append(abs(terms.sum() - change) / (np.linalg.norm(terms) or 1))
     return float(np.max(errors))
+
+
+def _near_kink(workload: Workload, arrays: Arrays) -> Any:
+    """The outputs that rounding may put on either side of an activation's kink."""
+    if workload.options.get("activation"):
+        linear = dataclasses.replace(workload, options={**workload.options, "activation": None})
+        inputs = linear.reference(arrays)
+    elif "relu" in workload.operator:
+        inputs = widen(arrays["x"])
+    else:
+        return False
+    return np.minimum(abs(inputs), abs(inputs - workload.options.get("threshold", 6))) < 1e-4
