@@ -66,7 +66,7 @@ def _weights(spec: specs.InterpolateSpec, axis: specs.Resize, output: int) -> di
         }[spec.rounding]
         return {min(max(nearest, 0), axis.size - 1): 1.0}
 
-    width = max(axis.ratio, 1) if spec.antialias else 1
+    width = max(axis.ratio, Fraction(1)) if spec.antialias else Fraction(1)
     weights: dict[int, Fraction] = collections.defaultdict(Fraction)
     for j in range(math.floor(center - 2 * width), math.ceil(center + 2 * width) + 1):
         if 0 <= j < axis.size or not spec.antialias:

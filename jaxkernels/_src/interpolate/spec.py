@@ -11,7 +11,7 @@ from jaxkernels._src import arguments
 
 @dataclasses.dataclass(frozen=True)
 class Resize:
-    """One axis. `ratio` is input per output: `1 / scale` if a scale was given, else `size / out`."""
+    """One axis. `ratio` is input per output: `1 / scale` if given, else `size / out`."""
 
     size: int
     out: int

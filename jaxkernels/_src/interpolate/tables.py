@@ -53,7 +53,8 @@ def _round(rounding: str, numerators: npt.NDArray[Any], denominator: int) -> npt
         "half_up": denominator,
         "ceil": 2 * denominator - 1,
     }[rounding]
-    return (2 * numerators + lift) // (2 * denominator)
+    rounded: npt.NDArray[Any] = (2 * numerators + lift) // (2 * denominator)
+    return rounded
 
 
 def _linear(distance: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:

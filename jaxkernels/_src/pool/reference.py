@@ -24,7 +24,7 @@ def _pool(
     for output in np.ndindex(y.shape[2:]):
         window = [axis[i] for axis, i in zip(windows, output, strict=True)]
         if all(window):
-            elements = planes[:, :, *np.ix_(*window)]
+            elements = planes[..., *np.ix_(*window)]
             y[:, :, *output] = reduce(elements, axis=tuple(range(2, y.ndim)))
     return y if channels_first else np.moveaxis(y, 1, -1)
 
@@ -78,7 +78,7 @@ def avg_pool(
         return sums / math.prod(axis.kernel for axis in spec.axes)
     counted = [_windows(axis, with_padding=rule == "padded") for axis in spec.axes]
     counts = [max(math.prod(map(len, box)), 1) for box in itertools.product(*counted)]
-    grid = np.reshape(counts, [axis.out for axis in spec.axes])
+    grid: Float64 = widen(counts).reshape([axis.out for axis in spec.axes])
     return sums / (grid if spec.channels_first else grid[..., None])
 
 

@@ -21,7 +21,13 @@ def max_pool(spec: PoolSpec, x: jax.Array) -> jax.Array:
     filled = {p: tables.real_elements(a) > 0 for p, a in zip(axes, spec.axes, strict=True)}
 
     def maximum(x: jax.Array) -> jax.Array:
-        return winners.zero_empty(_reduce(spec, x, winners.lowest(x.dtype), lax.max), filled)
+        reduce = functools.partial(_reduce, spec, identities=winners.lowest(x.dtype))
+        y = lax.platform_dependent(
+            x,
+            cpu=functools.partial(reduce, combine=_larger_or_nan),
+            default=functools.partial(reduce, combine=lax.max),
+        )
+        return winners.zero_empty(y, filled)
 
     def better(a: _Pair, b: _Pair) -> _Pair:
         tied = (a[0] == b[0]) | (jnp.isnan(a[0]) & jnp.isnan(b[0]))
@@ -36,6 +42,11 @@ def max_pool(spec: PoolSpec, x: jax.Array) -> jax.Array:
         return found
 
     return winners.differentiable(x, axes, maximum, find)
+
+
+def _larger_or_nan(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`lax.max`, spelled out: JAX 0.10.2 hands a plain one to a CPU library that skips NaN."""
+    return lax.select((a > b) | (a != a), a, b)
 
 
 def avg_pool(spec: PoolSpec, x: jax.Array) -> jax.Array:
