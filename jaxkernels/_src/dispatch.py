@@ -32,11 +32,21 @@ def by_platform(*arrays: Any, cpu: Kernel, default: Kernel) -> jax.Array:
     return result
 
 
-def check_implementation(operator_name: str, value: object) -> None:
-    """Refuses a backend that cannot run. `None` and `"xla"` both mean the platform's XLA form."""
-    implementation = arguments.choice("implementation", value, _IMPLEMENTATIONS)
-    if implementation not in (None, "xla"):
+def gpu_kernel(operator_name: str, value: object) -> str | None:
+    """The `implementation` that asks for a GPU kernel, or `None` for the platform's XLA form.
+
+    No GPU kernel has been measured, so `implementation=None` never picks one.
+    """
+    implementation: str | None = arguments.choice("implementation", value, _IMPLEMENTATIONS)
+    if implementation == "interpret_tpu":
+        refuse(operator_name, implementation, "there is no TPU kernel yet")
+    return None if implementation == "xla" else implementation
+
+
+def refuse(operator_name: str, implementation: str, reason: str | None) -> None:
+    """Raises a named backend's reason for not running, if it has one."""
+    if reason is not None:
         raise NotImplementedError(
-            f"implementation={implementation!r}: {operator_name} has no Pallas kernel; "
-            "use None or 'xla'"
+            f"{operator_name} cannot run with implementation={implementation!r}: {reason}. "
+            "None and 'xla' always run"
         )

@@ -15,7 +15,7 @@ from jaxkernels._src.windows import Padding
 
 
 def _compute(
-    spec: specs.DeformSpec,
+    static: tuple[specs.DeformSpec, str | None],
     x: jax.Array,
     offset: jax.Array,
     weight: jax.Array,
@@ -23,16 +23,28 @@ def _compute(
     mask: jax.Array | None,
     slope: jax.Array,
 ) -> jax.Array:
+    spec, gpu_kernel = static
     conv = spec.conv
     fields = [
         lax.collapse(formats.to_channels_last(field, conv.channels_first), 1, -1)
         for field in (offset, mask)
         if field is not None
     ]
-    sums = dispatch.by_platform(
+    arrays = (
         formats.to_channels_last(x, conv.channels_first),
         formats.weight_to_channels_last(weight, conv.channels_first),
         *fields,
+    )
+    if gpu_kernel:
+        from jaxkernels._src.deform_conv import pallas_gpu
+
+        interpret = gpu_kernel != "pallas"
+        reason = pallas_gpu.refusal(spec, *arrays, interpret=interpret)
+        dispatch.refuse("deform_conv2d", gpu_kernel, reason)
+        y = pallas_gpu.convolve(spec, bias, slope, *arrays, interpret=interpret)
+        return formats.from_channels_last(y, conv.channels_first)
+    sums = dispatch.by_platform(
+        *arrays,
         cpu=functools.partial(cpu.convolve, spec),
         default=functools.partial(xla.convolve, spec),
     )
@@ -88,5 +100,5 @@ def deform_conv2d(
     options = Options(stride, padding, dilation, groups, activation, precision)
     spec = specs.parse(2, x, offset, weight, bias, mask, options, data_format)
     slope = arguments.scalar("negative_slope", negative_slope)
-    dispatch.check_implementation("deform_conv2d", implementation)
-    return _deform_conv2d(spec, x, offset, weight, bias, mask, slope)
+    gpu_kernel = dispatch.gpu_kernel("deform_conv2d", implementation)
+    return _deform_conv2d((spec, gpu_kernel), x, offset, weight, bias, mask, slope)

@@ -13,8 +13,16 @@ from jaxkernels._src.pool import spec as specs
 from jaxkernels._src.windows import Padding
 
 
-def _sliding(spec: specs.PoolSpec, x: jax.Array) -> jax.Array:
+def _sliding(static: tuple[specs.PoolSpec, str | None], x: jax.Array) -> jax.Array:
+    spec, gpu_kernel = static
     is_max = spec.divisor is None
+    if gpu_kernel:
+        from jaxkernels._src.pool import pallas_gpu
+
+        interpret = gpu_kernel != "pallas"
+        reason = pallas_gpu.refusal(spec, x, interpret=interpret)
+        dispatch.refuse("max_pool" if is_max else "avg_pool", gpu_kernel, reason)
+        return pallas_gpu.pool(spec, x, interpret=interpret)
     return dispatch.by_platform(
         x,
         cpu=functools.partial(cpu.max_pool if is_max else cpu.avg_pool, spec),
@@ -74,8 +82,7 @@ def max_pool(
       The maxima, in `x`'s type and format.
     """
     spec = specs.parse(x, window, stride, padding, dilation, ceil_mode, data_format)
-    dispatch.check_implementation("max_pool", implementation)
-    return _max_pool(spec, x)
+    return _max_pool((spec, dispatch.gpu_kernel("max_pool", implementation)), x)
 
 
 def avg_pool(
@@ -103,8 +110,7 @@ def avg_pool(
     spec = specs.parse(
         x, window, stride, padding, dilation, ceil_mode, data_format, specs.parse_divisor(divisor)
     )
-    dispatch.check_implementation("avg_pool", implementation)
-    return _avg_pool(spec, x)
+    return _avg_pool((spec, dispatch.gpu_kernel("avg_pool", implementation)), x)
 
 
 def adaptive_max_pool(

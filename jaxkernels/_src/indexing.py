@@ -1,0 +1,50 @@
+"""Int32 index arithmetic and loops inside GPU kernels. A tile is pixels down, channels across."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_Carry = TypeVar("_Carry")
+
+
+def power_of_two(n: int) -> int:
+    """The smallest one that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def blocks(total: int, size: int) -> int:
+    return -(-total // size)
+
+
+def down(count: int) -> jax.Array:
+    return lax.broadcasted_iota(jnp.int32, (count, 1), 0)
+
+
+def across(count: int) -> jax.Array:
+    return lax.broadcasted_iota(jnp.int32, (1, count), 1)
+
+
+def split(index: Any, size: int) -> tuple[jax.Array, jax.Array]:
+    """`divmod` for an index that is not negative, which spares the corrections for sign."""
+    index = jnp.asarray(index, jnp.int32)
+    return lax.div(index, np.int32(size)), lax.rem(index, np.int32(size))
+
+
+def within(index: jax.Array, size: int) -> jax.Array:
+    return (index >= 0) & (index < size)
+
+
+def fold(
+    count: int, step: Callable[[Any, _Carry], _Carry], carry: _Carry, *, unroll: bool = False
+) -> _Carry:
+    """`carry = step(i, carry)` for each `i` below `count`."""
+    if count > 1 and not unroll:
+        carry = lax.fori_loop(np.int32(0), np.int32(count), step, carry)
+        return carry
+    for i in range(count):
+        carry = step(jnp.int32(i), carry)
+    return carry
