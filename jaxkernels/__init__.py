@@ -2,8 +2,10 @@
 
 from jaxkernels import compat, layout, reference
 from jaxkernels._src.activation.api import exp, leaky_relu, relu, relu6, sigmoid, swish, tanh
-from jaxkernels._src.conv.api import conv3d
+from jaxkernels._src.conv.api import conv2d, conv3d
+from jaxkernels._src.conv.transposed_api import conv_transpose2d, conv_transpose3d
 from jaxkernels._src.deform_conv.api import deform_conv2d
+from jaxkernels._src.deform_conv.volume import deform_conv3d
 from jaxkernels._src.interpolate.api import interpolate
 from jaxkernels._src.pool.api import (
     adaptive_avg_pool,
@@ -13,14 +15,19 @@ from jaxkernels._src.pool.api import (
     global_max_pool,
     max_pool,
 )
+from jaxkernels._src.pool.indexed import max_pool_with_indices, max_unpool
 
 __all__ = [
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "avg_pool",
     "compat",
+    "conv2d",
     "conv3d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "deform_conv2d",
+    "deform_conv3d",
     "exp",
     "global_avg_pool",
     "global_max_pool",
@@ -28,6 +35,8 @@ __all__ = [
     "layout",
     "leaky_relu",
     "max_pool",
+    "max_pool_with_indices",
+    "max_unpool",
     "reference",
     "relu",
     "relu6",

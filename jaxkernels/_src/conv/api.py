@@ -25,6 +25,7 @@ def _compute(
     return epilogue.finish(spec, sums, bias, slope, x.dtype)
 
 
+_conv2d = dispatch.operator("conv2d", _compute)
 _conv3d = dispatch.operator("conv3d", _compute)
 
 
@@ -68,3 +69,23 @@ def conv3d(
     options = Options(stride, padding, dilation, groups, activation, precision)
     spec = specs.parse(3, x, weight, bias, options, data_format)
     return _conv3d(spec, x, weight, bias, arguments.scalar("negative_slope", negative_slope))
+
+
+def conv2d(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: Int = 1,
+    activation: str | None = None,
+    negative_slope: Float = 0.01,
+    precision: Precision = None,
+    data_format: str = "channels_last",
+) -> jax.Array:
+    """2-D convolution, with the arguments of `conv3d` less the depth axis."""
+    options = Options(stride, padding, dilation, groups, activation, precision)
+    spec = specs.parse(2, x, weight, bias, options, data_format)
+    return _conv2d(spec, x, weight, bias, arguments.scalar("negative_slope", negative_slope))

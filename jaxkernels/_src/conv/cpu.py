@@ -15,10 +15,14 @@ _FEW_PRODUCTS = 1 << 20
 _GROUPED_PENALTY = 16
 
 
+def is_tiny(spec: ConvSpec, x: jax.Array, weight: jax.Array) -> bool:
+    products = blocks.known_batch(x) * math.prod(spec.outs) * weight.size
+    return products * (_GROUPED_PENALTY if spec.groups > 1 else 1) <= _FEW_PRODUCTS
+
+
 def convolve(spec: ConvSpec, x: jax.Array, weight: jax.Array) -> jax.Array:
     """The wide sums of a channels-last convolution."""
-    products = blocks.known_batch(x) * math.prod(spec.outs) * weight.size
-    if products * (_GROUPED_PENALTY if spec.groups > 1 else 1) <= _FEW_PRODUCTS:
+    if is_tiny(spec, x, weight):
         return xla.convolve(spec, x, weight)
     if spec.groups == spec.in_channels > 1:
         return depthwise.convolve(spec, x, weight)

@@ -5,8 +5,9 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jaxkernels._src import arguments, fusion, separable
+from jaxkernels._src import arguments, dispatch, fusion, separable
 from jaxkernels._src.pool import winners
 from jaxkernels._src.separable import Tables, Tap
 
@@ -16,7 +17,23 @@ _MAX_COVERING_WINDOWS = 27
 
 def maximum(x: jax.Array, tables: Tables) -> jax.Array:
     """The largest of each output's taps. `tables` holds every spatial axis."""
-    axes, shape = sorted(tables), x.shape
+    return winners.differentiable(x, sorted(tables), *_kernels(tables, x.shape))
+
+
+def maximum_with_winners(x: jax.Array, tables: Tables) -> tuple[jax.Array, jax.Array]:
+    """`maximum`, and where each output lies in `x`."""
+    reduce, find, route = _kernels(tables, x.shape)
+    fixed = lax.stop_gradient(x)
+    y = reduce(fixed)
+    found = find(fixed, y)
+    return winners.following(x, y, found, sorted(tables), route), found
+
+
+def _kernels(
+    tables: Tables, shape: tuple[int, ...]
+) -> tuple[dispatch.Kernel, winners.Binary, winners.Binary | None]:
+    """The arguments of `winners.differentiable`."""
+    axes = sorted(tables)
     *inner, last = separable.passes(tables, shape)
     filled = {axis: taps.weight.any(axis=1) for axis, taps in tables.items()}
 
@@ -56,7 +73,7 @@ def maximum(x: jax.Array, tables: Tables) -> jax.Array:
 
     few = math.prod(taps.most_readers for taps in tables.values()) <= _MAX_COVERING_WINDOWS
     look_up = functools.partial(fusion.isolated_on_cpu, route)
-    return winners.differentiable(x, axes, reduce, find, look_up if few else None)
+    return reduce, find, look_up if few else None
 
 
 def _maxima(tables: Tables, x: jax.Array) -> jax.Array:

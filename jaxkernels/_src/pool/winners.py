@@ -65,18 +65,35 @@ def differentiable(
     def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
         y = function(*primals)
         winners = find(lax.stop_gradient(primals[0]), lax.stop_gradient(y))
-        follow = functools.partial(_follow, axes=axes)
-        scatter = functools.partial(_scatter, axes=axes, shape=primals[0].shape)
-        return y, autodiff.linear(follow, route or scatter, tangents[0], winners)
+        return y, _tangent(tangents[0], winners, axes, route)
 
     return function(x)
+
+
+def following(
+    x: jax.Array, y: jax.Array, winners: jax.Array, axes: Sequence[int], route: Binary | None
+) -> jax.Array:
+    """`y`, which holds `x` at `winners` and 0 at `NONE`, with the derivative of that choice."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return y
+    function = jax.custom_jvp(lambda x, y, winners: y)
+    function.defjvp(lambda p, t: (function(*p), _tangent(t[0], p[2], axes, route)))
+    result: jax.Array = function(x, y, winners)
+    return result
+
+
+def _tangent(
+    dx: jax.Array, winners: jax.Array, axes: Sequence[int], route: Binary | None
+) -> jax.Array:
+    scatter = functools.partial(_scatter, axes=axes, shape=dx.shape)
+    return autodiff.linear(functools.partial(follow, axes=axes), route or scatter, dx, winners)
 
 
 def _flat(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     return lax.collapse(x, axes[0], axes[-1] + 1)
 
 
-def _follow(x: jax.Array, winners: jax.Array, axes: Sequence[int]) -> jax.Array:
+def follow(x: jax.Array, winners: jax.Array, axes: Sequence[int]) -> jax.Array:
     taken = jnp.take_along_axis(
         _flat(x, axes), _flat(winners, axes), axes[0], mode="fill", fill_value=0
     )
@@ -87,6 +104,6 @@ def _scatter(
     g: jax.Array, winners: jax.Array, axes: Sequence[int], shape: Sequence[int]
 ) -> jax.Array:
     wide = g.astype(arguments.accumulator(g.dtype))
-    _, pull = jax.vjp(lambda x: _follow(x, winners, axes), jnp.zeros_like(wide, shape=shape))
+    _, pull = jax.vjp(lambda x: follow(x, winners, axes), jnp.zeros_like(wide, shape=shape))
     summed: jax.Array = pull(wide)[0]
     return summed.astype(g.dtype)
