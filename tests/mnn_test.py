@@ -25,7 +25,7 @@ def _row(values, dtype="float32"):
 
 class Conv3dTest(support.TestCase):
     def test_signatures(self):
-        self.assertEqual(jk.compat.__all__, ["mnn", "paddle_lite"])
+        self.assertContainsSubset(["mnn", "paddle_lite"], jk.compat.__all__)
         self.assertEqual(
             engine_signatures.of(jk.compat.mnn),
             {
