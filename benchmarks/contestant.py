@@ -12,7 +12,7 @@ from jaxkernels.bench._workload import Arrays, Workload
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """`arrays` and `cotangent` are channels-first and float32, whatever the race's format."""
+    """`arrays` and `cotangent` are channels-first and 32 bits wide, whatever the race's format."""
 
     workload: Workload
     arrays: Arrays
@@ -27,7 +27,11 @@ class Task:
     @property
     def layouts(self) -> tuple[str, ...]:
         """A channels-last race allows a rival its better layout."""
-        return ("first",) if self.workload.channels_first else ("first", "last")
+        return (
+            ("first",)
+            if self.workload.channels_first or "x" not in self.arrays
+            else ("first", "last")
+        )
 
     def per_axis(self, option: str, default: int) -> tuple[int, ...]:
         value = self.workload.options.get(option, default)

@@ -26,7 +26,6 @@ from absl import app, flags, logging
 from benchmarks import report, suite
 from benchmarks.contestant import Contestant, Task
 from benchmarks.rivals import plain_jax
-from jaxkernels._src import data_format
 from jaxkernels.bench import _measure, _workload
 from jaxkernels.bench._workload import Workload
 
@@ -61,34 +60,29 @@ def _reuse_memory() -> None:
         ctypes.CDLL(None).mallopt(option, value)
 
 
+def _for_rivals(workload: Workload, name: str, array: Any) -> Any:
+    """One of our arguments or results, channels-first and at least 32 bits wide."""
+    array = np.asarray(array)
+    array = array if array.itemsize >= 4 else array.astype(np.float32)
+    stays = workload.channels_first or "x" not in workload.shapes
+    return np.ascontiguousarray(array if stays else _workload.to_channels_first(name, array))
+
+
 def _jax_contestant(name: str, task: Task, call: Callable[..., Any], *args: Any) -> Contestant:
-    last = not task.workload.channels_first
-
-    def channels_first(key: str, array: Any) -> Any:
-        if key == "weight" and last:
-            return np.moveaxis(array, (-1, -2), (0, 1))
-        return array if key == "bias" else data_format.from_channels_last(array, last)
-
     def results(out: Any) -> dict[str, Any]:
-        named = {"y": out} if task.cotangent is None else {"y": out[0], **out[1]}
-        return {key: channels_first(key, np.asarray(array)) for key, array in named.items()}
+        named = {"y": jax.tree.leaves(out)[0]} | ({} if task.cotangent is None else out[1])
+        return {key: _for_rivals(task.workload, key, array) for key, array in named.items()}
 
     return Contestant(name, lambda: jax.block_until_ready(call(*args)), results)
 
 
 def _contestants(program: _measure.Program, rivals: Sequence[Any]) -> list[Contestant]:
-    workload = program.workload
-
-    def for_rivals(array: Any) -> Any:
-        moved = data_format.from_channels_last(np.asarray(array), not workload.channels_first)
-        return np.ascontiguousarray(moved, np.float32)
-
-    arrays = dataclasses.replace(workload, channels_first=True).arrays()
+    workload, arrays = program.workload, program.arguments[0]
     task = Task(
         workload,
-        {name: array.astype(np.float32) for name, array in arrays.items()},
-        for_rivals(program.arguments[1]) if program.backward else None,
-        for_rivals(np.empty(program.output.shape, np.float32)).shape,
+        {name: _for_rivals(workload, name, arrays[name]) for name in workload.shapes},
+        _for_rivals(workload, "y", program.arguments[1]) if program.backward else None,
+        _for_rivals(workload, "y", np.empty(program.output.shape, np.float32)).shape,
     )
     field = [_jax_contestant(report.OURS, task, program.compiled, *program.arguments)]
     if plain := plain_jax.forward(task):

@@ -8,13 +8,13 @@ from jaxkernels.bench._workload import ACTIVATIONS, Workload
 
 
 def _conv(x: tuple[int, ...], out: int | None = None, kernel: Any = 3, **options: Any) -> Workload:
-    kernel = (kernel,) * 3 if isinstance(kernel, int) else kernel
+    kernel = (kernel,) * (len(x) - 2) if isinstance(kernel, int) else kernel
     padding = tuple(extent // 2 for extent in kernel)
     return _workload.convolution(x, out or x[-1], kernel, padding=padding, **options)
 
 
 def _deform(x: tuple[int, ...], out: int | None = None, **options: Any) -> Workload:
-    return _workload.deformable(x, out or x[-1], (3, 3), padding=1, **options)
+    return _workload.deformable(x, out or x[-1], (3,) * (len(x) - 2), padding=1, **options)
 
 
 def _pool(kind: str, x: tuple[int, ...], window: int = 3, stride: int = 2) -> Workload:
@@ -90,4 +90,39 @@ WIDE |= {
     )
 }
 
-SUITES = {"core": CORE, "odd": ODD, "wide": WIDE}
+
+def _upsample(x: tuple[int, ...], out: int, kernel: int) -> Workload:
+    options = {"stride": 2, "padding": (kernel - 1) // 2, "transposed": True}
+    return _workload.convolution(x, out, (kernel,) * (len(x) - 2), **options)
+
+
+def _rois(count: int, **options: Any) -> Workload:
+    shapes = {"x": (2, 50, 68, 256), "boxes": (count, 4), "batch_indices": (count,)}
+    return Workload("roi_align", shapes, {"size": (7, 7), **options})
+
+
+_POOLED = (8, 56, 56, 64)
+
+PORTING = {
+    "conv2d 8x56x56x64": _conv(_POOLED),
+    "conv2d stride 2 8x28x28x128": _conv((8, 28, 28, 128), 256, stride=2),
+    "conv_transpose2d 4x4 4x32x32x128": _upsample((4, 32, 32, 128), 64, 4),
+    "conv_transpose3d 2x2x2 1x24x24x24x64": _upsample((1, 24, 24, 24, 64), 32, 2),
+    "deform 3-D 1x8x32x32x32": _deform((1, 8, 32, 32, 32)),
+    "max pool with indices 8x112x112x64": dataclasses.replace(
+        _pool("max", (8, 112, 112, 64), 2), operator="max_pool_with_indices"
+    ),
+    "max unpool 8x56x56x64": Workload(
+        "max_unpool", {"x": _POOLED, "indices": _POOLED}, {"size": (112, 112)}
+    ),
+    "grid sample 4x96x128x64": Workload(
+        "grid_sample", {"x": (4, 96, 128, 64), "grid": (4, 96, 128, 2)}
+    ),
+    "affine grid 16x256x256": Workload("affine_grid", {"theta": (16, 2, 3)}, {"size": (256, 256)}),
+    "roi align 256 boxes, ratio 2": _rois(256, sampling_ratio=2),
+    "roi align 256 boxes, adaptive": _rois(256),
+    "attention 300 queries": _workload.attention(2, (64, 96), 256, 300),
+    "attention a query a pixel": _workload.attention(1, (48, 64), 256, None),
+}
+
+SUITES = {"core": CORE, "odd": ODD, "wide": WIDE, "porting": PORTING}

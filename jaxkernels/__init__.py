@@ -6,6 +6,8 @@ from jaxkernels._src.conv.api import conv2d, conv3d
 from jaxkernels._src.conv.transposed_api import conv_transpose2d, conv_transpose3d
 from jaxkernels._src.deform_conv.api import deform_conv2d
 from jaxkernels._src.deform_conv.volume import deform_conv3d
+from jaxkernels._src.deformable_attention.api import deformable_attention
+from jaxkernels._src.grid_sample.api import affine_grid, grid_sample
 from jaxkernels._src.interpolate.api import interpolate
 from jaxkernels._src.pool.api import (
     adaptive_avg_pool,
@@ -16,10 +18,12 @@ from jaxkernels._src.pool.api import (
     max_pool,
 )
 from jaxkernels._src.pool.indexed import max_pool_with_indices, max_unpool
+from jaxkernels._src.roi_align.api import roi_align
 
 __all__ = [
     "adaptive_avg_pool",
     "adaptive_max_pool",
+    "affine_grid",
     "avg_pool",
     "compat",
     "conv2d",
@@ -28,9 +32,11 @@ __all__ = [
     "conv_transpose3d",
     "deform_conv2d",
     "deform_conv3d",
+    "deformable_attention",
     "exp",
     "global_avg_pool",
     "global_max_pool",
+    "grid_sample",
     "interpolate",
     "layout",
     "leaky_relu",
@@ -40,6 +46,7 @@ __all__ = [
     "reference",
     "relu",
     "relu6",
+    "roi_align",
     "sigmoid",
     "swish",
     "tanh",

@@ -52,8 +52,14 @@ class FlagsTest(parameterized.TestCase):
     def test_every_public_operator_has_a_workload(self):
         for name in jk.reference.__all__:
             (workload,) = workloads(name)
-            arrays = {k: jax.ShapeDtypeStruct(v, "float32") for k, v in workload.shapes.items()}
-            self.assertGreater(jax.eval_shape(workload.forward(), arrays).size, 0)
+            arrays = {
+                k: jax.ShapeDtypeStruct(shape, "int32" if "indices" in k else "float32")
+                for k, shape in workload.shapes.items()
+            }
+            self.assertEqual(workload.operator, name)
+            self.assertGreater(
+                jax.tree.leaves(jax.eval_shape(workload.forward(), arrays))[0].size, 0
+            )
 
     def test_paddle_lite_defaults_and_operation_count(self):
         (workload,) = workloads("deform_conv2d")
@@ -105,6 +111,11 @@ class RunTest(parameterized.TestCase):
         "avg_pool --divisor=3 --ceil_mode",
         "interpolate --out_width=5 --method=cubic --antialias --data_format=channels_first",
         "swish --beta=0.5",
+        "conv_transpose2d --out_channel=3",
+        "max_pool_with_indices --backward",
+        "max_unpool --backward --data_format=channels_first",
+        "grid_sample --boundary=border --data_format=channels_first",
+        "roi_align --boxes=3 --sampling_ratio=2",
     )
     def test_json_report(self, arguments):
         status, out, _ = run(*arguments.split(), *SMALL, "--json")

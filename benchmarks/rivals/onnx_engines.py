@@ -15,12 +15,18 @@ from onnx import helper, numpy_helper
 
 from benchmarks.contestant import Contestant, Task
 from jaxkernels._src import data_format
+from jaxkernels.bench._workload import IMAGES
 
 VERSIONS = {"onnxruntime": onnxruntime.__version__, "openvino": openvino.__version__.split("-")[0]}
 
 onnxruntime.disable_telemetry_events()
 
 _CONSTANTS = ("weight", "bias")
+# ONNX lacks the first two, the engines lack the next two, and its indices count differently.
+_LEFT_OUT = (
+    *("adaptive_avg_pool", "deformable_attention", "deform_conv3d", "affine_grid"),
+    *("max_pool_with_indices", "max_unpool"),
+)
 _SIMPLE = {
     "global_avg_pool": "GlobalAveragePool",
     "global_max_pool": "GlobalMaxPool",
@@ -33,8 +39,8 @@ _SIMPLE = {
 
 
 def contestants(task: Task) -> Iterator[Contestant]:
-    adaptive = task.workload.operator.startswith("adaptive")  # ONNX has no such operator.
-    if task.cotangent is not None or task.workload.dtype != "float32" or adaptive:
+    operator, dtype = task.workload.operator, task.workload.dtype
+    if task.cotangent is not None or dtype != "float32" or operator in _LEFT_OUT:
         return
     for layout in task.layouts:
         yield from _engines(task, layout)
@@ -43,7 +49,7 @@ def contestants(task: Task) -> Iterator[Contestant]:
 def _engines(task: Task, layout: str) -> Iterator[Contestant]:
     last = layout == "last"
     inputs = {
-        name: np.ascontiguousarray(data_format.to_channels_last(array, last))
+        name: np.ascontiguousarray(data_format.to_channels_last(array, last and name in IMAGES))
         for name, array in task.arrays.items()
         if name not in _CONSTANTS
     }
@@ -73,7 +79,11 @@ def _model(task: Task, inputs: dict[str, Any], last: bool) -> onnx.ModelProto:
     to_first = [0, task.rank + 1, *spatial] if last else list(range(task.rank + 2))
     nodes, constants = _nodes(task)
     nodes = [
-        *(helper.make_node("Transpose", [name], [f"{name}_"], perm=to_first) for name in inputs),
+        *(
+            helper.make_node("Transpose", [name], [f"{name}_"], perm=to_first)
+            for name in inputs
+            if name in IMAGES
+        ),
         *nodes,
         helper.make_node("Transpose", ["y_"], ["y"], perm=np.argsort(to_first).tolist()),
     ]
@@ -82,7 +92,7 @@ def _model(task: Task, inputs: dict[str, Any], last: bool) -> onnx.ModelProto:
         nodes,
         task.workload.operator,
         [
-            helper.make_tensor_value_info(k, onnx.TensorProto.FLOAT, v.shape)
+            helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(v.dtype), v.shape)
             for k, v in inputs.items()
         ],
         [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)],
@@ -99,8 +109,16 @@ def _nodes(task: Task) -> tuple[list[onnx.NodeProto], dict[str, Any]]:
     def node(kind: str, *inputs: str, **attributes: Any) -> list[onnx.NodeProto]:
         return [helper.make_node(kind, ["x_", *inputs], ["y_"], **attributes)]
 
-    if operator == "conv3d":
-        return node("Conv", *_CONSTANTS, **geometry, group=options.get("groups", 1)), {}
+    if operator.startswith("conv"):
+        kind = "ConvTranspose" if "transpose" in operator else "Conv"
+        return node(kind, *_CONSTANTS, **geometry, group=options.get("groups", 1)), {}
+    if operator == "grid_sample":
+        return node("GridSample", "grid"), {}
+    if operator == "roi_align":
+        bins = dict(zip(("output_height", "output_width"), options["size"], strict=True))
+        widen = helper.make_node("Cast", ["batch_indices"], ["images"], to=onnx.TensorProto.INT64)
+        ratio = options.get("sampling_ratio", 0)
+        return [widen, *node("RoiAlign", "boxes", "images", sampling_ratio=ratio, **bins)], {}
     if operator == "deform_conv2d":
         kernel = task.arrays["weight"].shape[2:]
         groups = {

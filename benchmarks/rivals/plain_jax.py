@@ -30,14 +30,15 @@ def _spatial(task: Task) -> tuple[int, ...]:
     return data_format.spatial_axes(task.rank + 2, task.workload.channels_first)
 
 
-def _conv3d(task: Task, x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
-    first = task.workload.channels_first
+def _convolve(task: Task, x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
+    axes = "DHW"[-task.rank :]
+    layouts = ("NC{}", "OI{}", "NC{}") if task.workload.channels_first else ("N{}C", "{}IO", "N{}C")
     y = lax.conv_general_dilated(
         x,
         weight,
         task.per_axis("stride", 1),
         [(p, p) for p in task.per_axis("padding", 0)],
-        dimension_numbers=("NCDHW", "OIDHW", "NCDHW") if first else ("NDHWC", "DHWIO", "NDHWC"),
+        dimension_numbers=tuple(layout.format(axes) for layout in layouts),
         feature_group_count=task.workload.options.get("groups", 1),
     )
     return y + jnp.expand_dims(bias, (0, *_spatial(task)))
@@ -98,7 +99,8 @@ def _interpolate(task: Task, x: jax.Array) -> jax.Array:
 
 
 _OPERATORS: dict[str, Any] = {
-    "conv3d": _conv3d,
+    "conv2d": _convolve,
+    "conv3d": _convolve,
     "deform_conv2d": _deform_conv2d,
     "max_pool": lambda task, x: _reduce_window(task, x, -math.inf, lax.max),
     "avg_pool": lambda task, x: (

@@ -36,15 +36,17 @@ def gradient_error(
     workload: Workload, arrays: Arrays, expected: Float64, train: Callable[..., Any]
 ) -> float:
     """The worst disagreement between a gradient and a finite difference of the reference."""
-    cotangent = _workload.cotangent(expected.shape, arrays["x"].dtype)
+    cotangent = _workload.cotangent(expected.shape, jnp.dtype(workload.dtype))
     cotangent[_near_kink(workload, arrays)] = 0
     gradients = train(arrays, cotangent)[1]
-    wide = {name: widen(array) for name, array in arrays.items()}
+    wide = {name: widen(array) for name, array in _workload.floats(arrays).items()}
     errors = []
     for name, values in wide.items():
         # Positive, as offsets take the right-hand derivative; equal where a maximum has a tie.
         direction = 1.5 + np.sin(1000 * values)
-        moved = workload.reference({**wide, name: values + _STEP * direction})
+        moved = jax.tree.leaves(
+            workload.reference(arrays | wide | {name: values + _STEP * direction})
+        )[0]
         change = np.sum((moved - expected) * widen(cotangent)) / _STEP
         terms = widen(gradients[name]) * direction
         errors.append(abs(terms.sum() - change) / (np.linalg.norm(terms) or 1))

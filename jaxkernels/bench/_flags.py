@@ -22,11 +22,20 @@ _POOL = (8, 112, 112, 64)
 # The default input of each operator, channels-last.
 _INPUTS = {
     "deform_conv2d": (1, 112, 112, 32),
+    "deform_conv3d": (1, 8, 32, 32, 32),
+    "conv2d": (8, 56, 56, 64),
     "conv3d": (1, 16, 56, 56, 64),
-    **dict.fromkeys(("max_pool", "avg_pool"), _POOL),
+    "conv_transpose2d": (4, 32, 32, 128),
+    "conv_transpose3d": (1, 16, 16, 16, 64),
+    **dict.fromkeys(("max_pool", "avg_pool", "max_pool_with_indices"), _POOL),
+    "max_unpool": (8, 56, 56, 64),
     **dict.fromkeys(("adaptive_max_pool", "adaptive_avg_pool"), (8, 60, 60, 256)),
     **dict.fromkeys(("global_max_pool", "global_avg_pool"), (8, 56, 56, 256)),
     "interpolate": (2, 64, 64, 256),
+    "grid_sample": (4, 96, 128, 64),
+    "affine_grid": (16, 256, 256, 2),
+    "roi_align": (2, 50, 68, 256),
+    "deformable_attention": (2, 64, 96, 256),
     **dict.fromkeys(ACTIVATIONS, _POOL),
 }
 _ONE_OF_EACH_FAMILY = ("deform_conv2d", "conv3d", "max_pool", "interpolate", "swish")
@@ -43,13 +52,13 @@ def _choice(name: str, default: str | None, values: Sequence[str], text: str) ->
 _size("batch", "Batch size. Like every extent, it defaults to a realistic one for the operator.")
 _size("in_channel", "Input channels.")
 for _axis, _name in _AXES.items():
-    _size(f"in_{_name}", f"Input {_name}." + (_axis == "d") * " Makes a 2-D operator 3-D.")
-    _size(f"out_{_name}", f"Output {_name} of an adaptive pool (default 7) or of interpolate.")
+    _size(f"in_{_name}", f"Input {_name}." + (_axis == "d") * " Makes a pool, resize or grid 3-D.")
+    _size(f"out_{_name}", f"Output {_name} of a resize, grid, RoI or adaptive pool.")
     _size(f"kernel_{_axis}", f"Kernel or window {_name} (default 3).")
     _size(f"pad_{_axis}", f"Padding on both sides of the {_name} (default 1).", None)
-    _size(f"stride_{_axis}", f"Stride along the {_name} (default 1; 2 for pools).")
+    _size(f"stride_{_axis}", f"Stride along the {_name} (default 1; 2 for pools and transposes).")
     _size(f"dila_{_axis}", f"Dilation along the {_name} (default 1).")
-_size("out_channel", "Output channels (default 32; 64 for conv3d).")
+_size("out_channel", "Output channels (default: the default input's).")
 _size("group", "Weight groups (default 1).")
 _size("offset_group", "Offset groups (default: --group).")
 _size("flag_act", "After a convolution: 0 nothing (default), 1 relu, 2 relu6, 4 leaky relu.", 0)
@@ -66,6 +75,11 @@ flags.DEFINE_float("scale", None, "Interpolation's scale (default 2, unless --ou
 flags.DEFINE_string("coordinates", None, "half_pixel, align_corners or asymmetric.")
 flags.DEFINE_string("rounding", None, "For nearest: half_up, half_down, floor or ceil.")
 flags.DEFINE_bool("antialias", None, "Widen interpolation's filter when shrinking.")
+flags.DEFINE_string("boundary", None, "grid_sample's boundary: zeros, border or reflection.")
+flags.DEFINE_bool("align_corners", None, "For grid_sample and affine_grid.")
+_size("boxes", "How many boxes roi_align pools (default 128).")
+_size("sampling_ratio", "roi_align's samples along a bin's side (default: adaptive).")
+_size("queries", "deformable_attention's queries (default 300; 0 for one a pixel).", 0)
 flags.DEFINE_float("threshold", None, "Where relu6 clips.")
 flags.DEFINE_float("beta", None, "The factor inside swish's sigmoid.")
 _OPERATOR_FLAGS = [flag.name for flag in FLAGS.get_flags_for_module(__name__)]
@@ -149,12 +163,33 @@ def _with_common_flags(workload: Workload) -> Workload:
 
 def _workload_of(operator: str, read: _Reader) -> Workload:
     batch, *spatial, channels = _INPUTS[operator]
-    if FLAGS.in_depth and len(spatial) == 2 and operator != "deform_conv2d":
+    always_2d = operator.endswith("2d") or operator in ("roi_align", "deformable_attention")
+    if FLAGS.in_depth and len(spatial) == 2 and not always_2d:
         spatial.insert(0, FLAGS.in_depth)
-    x = (read("batch", batch), *read.extents("in", spatial), read("in_channel", channels))
-    if operator in ("conv3d", "deform_conv2d"):
+    batch, extents = read("batch", batch), read.extents("in", spatial)
+    rank = len(extents)
+    if operator == "affine_grid":
+        options = {"size": extents, **read.given(align_corners="align_corners")}
+        return Workload(operator, {"theta": (batch, rank, rank + 1)}, options)
+    x = (batch, *extents, read("in_channel", channels))
+    if "conv" in operator:
         return _convolution(operator, x, read)
-    return Workload(operator, {"x": x}, _options(operator, x[1:-1], read))
+    if operator == "deformable_attention":
+        return _workload.attention(batch, extents, x[-1], read("queries", 300))
+    if operator == "roi_align":
+        count = read("boxes", 128)
+        options = {
+            "size": read.extents("out", (7, 7)),
+            **read.given(sampling_ratio="sampling_ratio"),
+        }
+        return Workload(operator, {"x": x, "boxes": (count, 4), "batch_indices": (count,)}, options)
+    if operator == "grid_sample":
+        grid = (batch, *read.extents("out", extents), rank)
+        options = read.given(method="method", boundary="boundary", align_corners="align_corners")
+        return Workload(operator, {"x": x, "grid": grid}, options)
+    if operator == "max_unpool":
+        return Workload(operator, {"x": x, "indices": x}, {"size": tuple(2 * n for n in extents)})
+    return Workload(operator, {"x": x}, _options(operator, extents, read))
 
 
 def _sliding(read: _Reader, rank: int, stride: int) -> dict[str, Any]:
@@ -166,26 +201,24 @@ def _sliding(read: _Reader, rank: int, stride: int) -> dict[str, Any]:
 
 
 def _convolution(operator: str, x: tuple[int, ...], read: _Reader) -> Workload:
-    rank, code = len(x) - 2, read("flag_act", 0)
-    if code not in _ACTIVATION_CODES:
-        raise ValueError(f"--flag_act must be 0, 1, 2 or 4; got {code}")
+    rank, transposed = len(x) - 2, "transpose" in operator
     out, kernel = read("out_channel", _INPUTS[operator][-1]), read.per_axis("kernel", rank, 3)
-    options = _sliding(read, rank, 1) | read.given(precision="precision")
-    options |= {
-        "groups": read("group", 1),
-        "bias": read("flag_bias", True),
-        "activation": _ACTIVATION_CODES[code],
-        "negative_slope": read("leakey_relu_alpha", 1.0),
-    }
-    if operator == "conv3d":
-        return _workload.convolution(x, out, kernel, **options)
+    options = _sliding(read, rank, 2 if transposed else 1) | read.given(precision="precision")
+    options |= {"groups": read("group", 1), "bias": read("flag_bias", True)}
+    if not transposed:
+        if (code := read("flag_act", 0)) not in _ACTIVATION_CODES:
+            raise ValueError(f"--flag_act must be 0, 1, 2 or 4; got {code}")
+        options["activation"] = _ACTIVATION_CODES[code]
+        options["negative_slope"] = read("leakey_relu_alpha", 1.0)
+    if not operator.startswith("deform"):
+        return _workload.convolution(x, out, kernel, transposed=transposed, **options)
     options["offset_groups"] = read("offset_group", options["groups"])
     return _workload.deformable(x, out, kernel, modulated=read("modulated", True), **options)
 
 
 def _options(operator: str, spatial: Sequence[int], read: _Reader) -> dict[str, Any]:
     rank = len(spatial)
-    if operator in ("max_pool", "avg_pool"):
+    if operator.startswith(("max_pool", "avg_pool")):
         options = {"window": read.per_axis("kernel", rank, 3), **_sliding(read, rank, 2)}
         if operator == "avg_pool" and (divisor := read("divisor", None)):
             options["divisor"] = int(divisor) if divisor.isdecimal() else divisor

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxkernels.bench import _check, _workload
 from jaxkernels.bench._workload import Workload
@@ -53,7 +54,7 @@ def build(workload: Workload, *, backward: bool) -> Program:
     function: Callable[..., Any] = workload.forward()
     arguments: tuple[Any, ...] = (arrays,)
     start = time.perf_counter()
-    y = jax.eval_shape(function, arrays)
+    y = jax.tree.leaves(jax.eval_shape(function, arrays))[0]
     tracing = time.perf_counter() - start
     if backward:
         function = _workload.with_gradients(function)
@@ -76,7 +77,7 @@ def measure(program: Program, *, warmup: int, repeats: int, check: bool) -> dict
     times = [milliseconds(program) for _ in range(warmup + repeats)][warmup:]
     return {
         "operator": workload.operator,
-        "shapes": {name: array.shape for name, array in program.arguments[0].items()},
+        "shapes": {name: program.arguments[0][name].shape for name in workload.shapes},
         "options": dict(workload.options),
         "dtype": workload.dtype,
         "data_format": workload.data_format,
@@ -101,11 +102,12 @@ def _backend(program: Program) -> str:
 
 def _errors(program: Program) -> dict[str, Any]:
     workload, arrays = program.workload, jax.device_get(program.arguments[0])
-    expected = workload.reference(arrays)
-    error = _check.relative_error(jax.tree.leaves(program())[0], expected)
+    expected = jax.tree.leaves(workload.reference(arrays))
+    results = jax.tree.leaves(program()[0] if program.backward else program())
+    error = float(np.max(list(map(_check.relative_error, results, expected))))
     passed = error <= _check.tolerance(workload, backward=False)
     gradient_error = None
     if program.backward:
-        gradient_error = _check.gradient_error(workload, arrays, expected, program.compiled)
+        gradient_error = _check.gradient_error(workload, arrays, expected[0], program.compiled)
         passed &= gradient_error <= _check.tolerance(workload, backward=True)
     return {"error": error, "gradient_error": gradient_error, "passed": passed}

@@ -21,7 +21,7 @@ def cells(result: Mapping[str, Any]) -> dict[str, str]:
         errors["gradient error"] = result["gradient_error"]
     return {
         "operator": result["operator"],
-        "input": "x".join(map(str, result["shapes"]["x"])),
+        "input": "x".join(map(str, next(iter(result["shapes"].values())))),
         "backend": result["backend"],
         "compile s": f"{result['compile_s']:.2f}",
         "mean ms": f"{result['mean_ms']:.3f}",

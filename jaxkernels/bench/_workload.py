@@ -16,6 +16,9 @@ from jaxkernels._src import data_format, windows
 Arrays = dict[str, npt.NDArray[Any]]
 
 ACTIVATIONS = ("relu", "relu6", "leaky_relu", "sigmoid", "tanh", "swish", "exp")
+_WITHOUT_FORMAT = (*ACTIVATIONS, "affine_grid", "deformable_attention")
+# The arguments and results whose channel axis moves with the data format.
+IMAGES = ("x", "offset", "mask", "indices", "y")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,47 +40,81 @@ class Workload:
         rng = np.random.default_rng(0)
         arrays = {}
         for name, shape in self.shapes.items():
-            # Weights shrink with their fan-in, so that outputs are of the inputs' size.
-            limit = {"offset": 2, "weight": 3 / math.sqrt(math.prod(shape[:-1]))}.get(name, 1)
-            values = rng.uniform(-limit, limit, shape)
-            if self.channels_first and name == "weight":
-                values = np.moveaxis(values, (-1, -2), (0, 1))
-            elif name != "bias":
-                values = data_format.from_channels_last(values, self.channels_first)
-            arrays[name] = np.ascontiguousarray(values, jnp.dtype(self.dtype))
+            values = self._draw(rng, name, shape)
+            values = to_channels_first(name, values) if self.channels_first else values
+            dtype = "int32" if "indices" in name else "float32" if name == "boxes" else self.dtype
+            arrays[name] = np.ascontiguousarray(values, jnp.dtype(dtype))
         return arrays
 
-    def forward(self) -> Callable[[Any], jax.Array]:
+    def _draw(self, rng: np.random.Generator, name: str, shape: tuple[int, ...]) -> Any:
+        if name == "indices":
+            # One element of each 2 x 2 block, as a max pool would pick.
+            corner = [
+                2 * i + rng.integers(2, size=shape) for i in np.indices(shape, sparse=True)[1:-1]
+            ]
+            return np.ravel_multi_index(corner, self.options["size"])
+        if name == "batch_indices":
+            return np.sort(rng.integers(self.shapes["x"][0], size=shape))
+        if name == "boxes":
+            extents = np.array(self.shapes["x"][2:0:-1])
+            sides = rng.uniform(0.05, 0.5, (shape[0], 2)) * extents
+            low = rng.uniform(0, extents - sides)
+            return np.hstack([low, low + sides])
+        if name == "grid":
+            # The identity, disturbed by a few pixels, as in optical flow.
+            axes = np.meshgrid(*(np.linspace(-1, 1, n) for n in shape[1:-1]), indexing="ij")
+            return np.stack(axes[::-1], -1) + rng.uniform(-0.05, 0.05, shape)
+        if name in ("locations", "weights"):
+            return rng.uniform(0, 1, shape)
+        # Weights shrink with their fan-in, so that outputs are of the inputs' size.
+        limit = {"offset": 2, "weight": 3 / math.sqrt(math.prod(shape[:-1]))}.get(name, 1)
+        return rng.uniform(-limit, limit, shape)
+
+    def forward(self) -> Callable[[Any], Any]:
         """The operator, as a function of a dict of arrays."""
         operator = getattr(jaxkernels, self.operator)
         return lambda arrays: operator(**arrays, **self._keywords())
 
-    def reference(self, arrays: Arrays) -> npt.NDArray[np.float64]:
+    def reference(self, arrays: Arrays) -> Any:
         keywords = self._keywords()
         keywords.pop("implementation", None)
         keywords.pop("precision", None)
         operator = getattr(jaxkernels.reference, self.operator)
-        result: npt.NDArray[np.float64] = operator(**arrays, **keywords)
-        return result
+        return operator(**arrays, **keywords)
 
     def operations(self, outputs: int) -> int | None:
         """Paddle-Lite's count for a convolution: two for each weight that an output reads."""
-        weight = self.shapes.get("weight")
-        return None if weight is None else 2 * outputs * math.prod(weight[:-1])
+        if "weight" not in self.shapes:
+            return None
+        users = math.prod(self.shapes["x"]) if "transpose" in self.operator else outputs
+        return 2 * users * math.prod(self.shapes["weight"][:-1])
 
     def _keywords(self) -> dict[str, Any]:
-        formats = {} if self.operator in ACTIVATIONS else {"data_format": self.data_format}
+        formats = {} if self.operator in _WITHOUT_FORMAT else {"data_format": self.data_format}
         return {**self.options, **formats}
 
 
+def to_channels_first(name: str, array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    if name == "weight":
+        return np.moveaxis(array, (-1, -2), (0, 1))
+    return data_format.from_channels_last(array, name in IMAGES)
+
+
 def convolution(
-    x: tuple[int, ...], out: int, kernel: Sequence[int], *, bias: bool = True, **options: Any
+    x: tuple[int, ...],
+    out: int,
+    kernel: Sequence[int],
+    *,
+    bias: bool = True,
+    transposed: bool = False,
+    **options: Any,
 ) -> Workload:
     groups = options.get("groups", 1)
-    if x[-1] % groups:
-        raise ValueError(f"groups={groups} must divide the {x[-1]} input channels")
-    shapes = {"x": x, "weight": (*kernel, x[-1] // groups, out)}
-    return Workload("conv3d", shapes | ({"bias": (out,)} if bias else {}), options)
+    if x[-1] % groups or out % groups:
+        raise ValueError(f"groups={groups} must divide the {x[-1]} input and {out} output channels")
+    channels = (out // groups, x[-1]) if transposed else (x[-1] // groups, out)
+    shapes = {"x": x, "weight": (*kernel, *channels)} | ({"bias": (out,)} if bias else {})
+    return Workload(f"conv{'_transpose' * transposed}{len(kernel)}d", shapes, options)
 
 
 def deformable(
@@ -93,18 +130,43 @@ def deformable(
     geometry = {"stride": 1, "padding": 0, "dilation": 1}
     axes = windows.slide(x[1:-1], kernel, **{k: options.get(k, v) for k, v in geometry.items()})
     pixels, samples = (x[0], *(axis.out for axis in axes)), offset_groups * math.prod(kernel)
-    fields = {"offset": (*pixels, 2 * samples)} | (
+    fields = {"offset": (*pixels, len(kernel) * samples)} | (
         {"mask": (*pixels, samples)} if modulated else {}
     )
-    return Workload("deform_conv2d", {**plain.shapes, **fields}, plain.options)
+    return Workload(f"deform_{plain.operator}", {**plain.shapes, **fields}, plain.options)
 
 
-def with_gradients(forward: Callable[[Any], jax.Array]) -> Callable[[Any, jax.Array], Any]:
-    """One training call: the result, and the gradient of every array for a cotangent."""
+def attention(batch: int, side: Sequence[int], channels: int, queries: int | None) -> Workload:
+    """Deformable DETR's: 8 heads, and 4 points on each of 4 levels that halve from `side`."""
+    heads, levels, points = 8, 4, 4
+    if channels % heads:
+        raise ValueError(f"the {heads} heads must divide the {channels} channels")
+    pyramid = tuple(tuple(-(-n // 2**level) for n in side) for level in range(levels))
+    pixels = sum(map(math.prod, pyramid))
+    samples = (batch, queries or pixels, heads, levels, points)
+    shapes = {
+        "value": (batch, pixels, heads, channels // heads),
+        "locations": (*samples, 2),
+        "weights": samples,
+    }
+    return Workload("deformable_attention", shapes, {"spatial_shapes": pyramid})
+
+
+def floats(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The arrays that get a gradient. Boxes get none in other libraries, so none is timed."""
+    return {k: v for k, v in arrays.items() if "indices" not in k and k != "boxes"}
+
+
+def with_gradients(forward: Callable[[Any], Any]) -> Callable[[Any, jax.Array], Any]:
+    """One training call: the result, and the gradients for a cotangent of its first array."""
 
     def train(arrays: Any, cotangent: jax.Array) -> Any:
-        y, pull = jax.vjp(forward, arrays)
-        return y, pull(cotangent)[0]
+        def values(moving: Any) -> Any:
+            result = forward(arrays | moving)
+            return jax.tree.leaves(result)[0], result
+
+        _, pull, result = jax.vjp(values, floats(arrays), has_aux=True)
+        return result, pull(cotangent)[0]
 
     return train
 
