@@ -46,8 +46,8 @@ class ActivationTest(support.TestCase):
             support.widen(y),
             expected,
             rtol=support.TOLERANCES[dtype].rounding + 8 * float(wide.eps),
-            # XLA flushes subnormals to 0, and swish multiplies one by up to 750.
-            atol=max(750 * float(wide.tiny), float(info.smallest_subnormal)),
+            # XLA flushes subnormals to 0.
+            atol=max(float(wide.tiny), float(info.smallest_subnormal)),
         )
 
     @parameterized.product(name=_NAMES, dtype=["float32", "bfloat16"])
@@ -98,6 +98,18 @@ class ActivationTest(support.TestCase):
             np.testing.assert_allclose(function(x), x if value is None else value, atol=1e-30)
             np.testing.assert_allclose(_slopes(function, x, dtype), slope, atol=1e-30)
             np.testing.assert_allclose(_slopes(jax.grad(function), x, dtype), 0, atol=1e-30)
+
+    def test_swish_does_not_underflow_with_its_gate(self):
+        x = np.float32([-88, -91.5, -1e6, -1e30]).reshape(-1, 1)
+        for value, beta in zip(x, np.float32([1, 1, 2**-14 * 1.5, 2**-93]), strict=True):
+            expected = jk.reference.swish(value, beta=beta)
+            self.assertGreater(abs(expected), np.finfo(np.float32).tiny)
+            support.assert_close(jk.swish(value, beta=beta), expected)
+
+    def test_a_fixed_beta_stays_out_of_the_tangent(self):
+        x = np.float32([-1e30, 1e30])
+        _, tangent = jax.jvp(functools.partial(jk.swish, beta=0), [x], [np.ones_like(x)])
+        np.testing.assert_array_equal(tangent, 0.5)
 
     def test_a_large_cotangent_does_not_overflow_swish(self):
         x = np.float32([-1e30, 1e30])

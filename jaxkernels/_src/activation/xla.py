@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 
 def relu6(x: jax.Array, threshold: jax.Array) -> jax.Array:
@@ -20,18 +21,36 @@ def _times(x: jax.Array, factor: jax.Array) -> jax.Array:
     return jnp.where((factor == 0) & jnp.isinf(x), 0, x) * factor
 
 
+def _swish_terms(x: jax.Array, beta: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """With `gate = sigmoid(beta * x)`: `x * gate`, `gate` and `x * gate * (1 - gate)`."""
+    z = _times(x, beta)
+    # exp(-|z|) is flushed to 0 before its product with x is, so x meets its root twice instead.
+    root = jnp.exp(jnp.where(z < 0, z, -z) / 2)
+    large = 1 / (1 + root * root)
+    tail = _times(x, root) * root
+    value = jnp.where(z < 0, tail, x) * large
+    return value, jnp.where(z < 0, root * root, 1) * large, tail * large * large
+
+
 @jax.custom_jvp
 def swish(x: jax.Array, beta: jax.Array) -> jax.Array:
-    return _times(x, jax.nn.sigmoid(_times(x, beta)))
+    return _swish_terms(x, beta)[0]
 
 
-@swish.defjvp
 def _swish_jvp(
     primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     # Autodiff multiplies a cotangent by x before the vanishing slope, which can overflow.
     x, beta = primals
-    gate = jax.nn.sigmoid(_times(x, beta))
-    slope = _times(x, gate * (1 - gate))
-    change = tangents[0] * (gate + _times(slope, beta)) + tangents[1] * _times(x, slope)
-    return _times(x, gate), change
+    value, gate, slope = _swish_terms(x, beta)
+    change = jnp.zeros_like(value)
+    for tangent, derivative in zip(
+        tangents, (gate + _times(slope, beta), _times(x, slope)), strict=True
+    ):
+        # beta's derivative may be infinite, and must not reach the result when beta is fixed.
+        if not isinstance(tangent, SymbolicZero):
+            change += tangent * derivative
+    return value, change
+
+
+swish.defjvp(_swish_jvp, symbolic_zeros=True)
