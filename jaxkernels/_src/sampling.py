@@ -1,7 +1,7 @@
-"""Multilinear sampling at arbitrary positions, with zeros outside the image.
+"""The sampler: weighted sums of an image's rows, and their backward pass.
 
-The image gets a border of zeros, so a sample needs no mask, and its corners lie at fixed distances
-from one row index. Rows hold all the channels that share a position, which XLA gathers as vectors.
+A row holds all the channels that share a position, which XLA gathers as a vector. `Grid` finds the
+rows in a copy of the image with a border of zeros; `stencils` finds them in the image itself.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxkernels._src import separable
 
@@ -20,9 +21,44 @@ from jaxkernels._src import separable
 BORDER = 2
 
 
+def read_rows(rows: jax.Array, index: jax.Array) -> jax.Array:
+    """`(N, rows, C)` at an `index` of `(N, ...)`, as `(N, ..., C)`."""
+    return jax.vmap(lambda rows, index: separable.take(rows, 0, index))(rows, index)
+
+
+def add_rows(rows: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """The transpose of `read_rows`, added to `rows`."""
+
+    def add(rows: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+        return rows.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+
+    return jax.vmap(add)(rows, index, values)
+
+
+def weighted_sum(values: Sequence[jax.Array], weights: Sequence[jax.Array]) -> jax.Array:
+    """Unrolled, since XLA fuses that with the gathers of `values`, but not a sum over an axis."""
+    terms = zip(values, weights, strict=True)
+    return functools.reduce(jnp.add, (v.astype(w.dtype) * w[..., None] for v, w in terms))
+
+
+def weight_gradients(values: Sequence[jax.Array], g: jax.Array) -> Sequence[jax.Array]:
+    """The gradient of each weight of `weighted_sum`, for the cotangent `g`."""
+    # One reduction for all is fused with their gathers; separate ones are not.
+    sums: Sequence[jax.Array] = lax.reduce(
+        [value * g for value in values],
+        [g.dtype.type(0)] * len(values),
+        lambda left, right: [a + b for a, b in zip(left, right, strict=True)],
+        [g.ndim - 1],
+    )
+    return sums
+
+
 @dataclasses.dataclass(frozen=True)
 class Grid:
-    """The rows of a bordered image whose channels form `groups` that are sampled separately."""
+    """The rows of a bordered image whose channels form `groups` that are sampled separately.
+
+    A multilinear sample needs no mask there, and its corners lie at fixed distances from one row.
+    """
 
     sizes: tuple[int, ...]
     groups: int
@@ -77,22 +113,15 @@ class Grid:
 
     def read_corners(self, rows: jax.Array, first: jax.Array) -> list[jax.Array]:
         """For `first` of `(N, ...)`, each corner's `(N, ..., C / groups)`."""
-        take = jax.vmap(lambda rows, index: separable.take(rows, 0, index))
-        return [take(rows, first + corner) for corner in self.corners]
+        return [read_rows(rows, first + corner) for corner in self.corners]
 
     def sample(self, rows: jax.Array, weights: Sequence[jax.Array], first: jax.Array) -> jax.Array:
-        corners = zip(self.read_corners(rows, first), weights, strict=True)
-        return functools.reduce(jnp.add, (v.astype(w.dtype) * w[..., None] for v, w in corners))
+        return weighted_sum(self.read_corners(rows, first), weights)
 
     def add_samples(
         self, rows: jax.Array, weights: Sequence[jax.Array], first: jax.Array, values: jax.Array
     ) -> jax.Array:
         """The transpose of `sample`, added to `rows`."""
-
-        @jax.vmap
-        def add(rows: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
-            return rows.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
-
         for corner, weight in zip(self.corners, weights, strict=True):
-            rows = add(rows, first + corner, values * weight[..., None])
+            rows = add_rows(rows, first + corner, values * weight[..., None])
         return rows

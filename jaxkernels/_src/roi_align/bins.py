@@ -1,0 +1,111 @@
+"""Where the samples of each box lie. A step takes the same few samples from every bin."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxkernels._src import resample, separable, stencils
+from jaxkernels._src.roi_align.spec import HUGE, SPARE_SAMPLES, RoiSpec
+
+CORNERS = 4
+
+
+class Bins(NamedTuple):
+    """Pairs run y, x."""
+
+    # (K, 2, 2), in pixels: where the first bin starts, and the extents of a bin.
+    frame: jax.Array
+    # (K, 2): the samples of a bin along each axis, or 0 for a box that gives zeros.
+    samples: jax.Array
+    # (K,): the first row of the box's image.
+    first_row: jax.Array
+
+
+def divide(spec: RoiSpec, boxes: jax.Array, batch_indices: jax.Array, batch: int) -> Bins:
+    if batch_indices.dtype.itemsize < 4:
+        batch_indices = batch_indices.astype(jnp.int32)
+    corners = boxes.reshape(boxes.shape[0], 2, 2)[..., ::-1] * spec.spatial_scale
+    known = (batch_indices >= 0) & (batch_indices < jnp.asarray(batch, batch_indices.dtype))
+    valid = (known & (abs(corners) < HUGE).all(axis=(1, 2)))[:, None]
+    corners = jnp.where(valid[..., None], corners, 0) - (0.5 if spec.aligned else 0)
+    start, extent = corners[:, 0], corners[:, 1] - corners[:, 0]
+    if not spec.aligned:
+        extent = jnp.where(extent < 1, 1, extent)
+    # XLA would multiply by a constant's reciprocal, and 21 / 7 must not come out above 3.
+    extent /= jnp.where(valid, np.array([spec.outs], extent.dtype), 1)
+    samples = spec.sampling_ratio or jnp.ceil(extent).astype(jnp.int32).clip(min=0)
+    return Bins(
+        jnp.stack([start, extent], axis=1),
+        jnp.where(valid, jnp.full(extent.shape, samples, jnp.int32), 0),
+        jnp.where(known, batch_indices, 0).astype(jnp.int32) * (spec.sizes[0] * spec.sizes[1]),
+    )
+
+
+def samples_per_step(spec: RoiSpec) -> int:
+    if spec.sampling_ratio is None or spec.reduction == "max":
+        return 1
+    return resample.largest_divisor(spec.sampling_ratio**2, separable.MAX_UNROLLED // CORNERS)
+
+
+def _visited(spec: RoiSpec, samples: jax.Array) -> jax.Array:
+    """Many adaptive samples lie a pixel apart, so the image's extent bounds those within it."""
+    if spec.sampling_ratio is not None:
+        return samples
+    return jnp.minimum(samples, np.array([spec.sizes], np.int32) + SPARE_SAMPLES)
+
+
+def steps(spec: RoiSpec, samples: jax.Array) -> Any:
+    """The steps that each box takes; one int for all, if the ratio is fixed."""
+    if spec.sampling_ratio is None:
+        count: Any = _visited(spec, samples).prod(axis=1, dtype=jnp.int32)
+    else:
+        count = spec.sampling_ratio**2 // samples_per_step(spec)
+    return count * CORNERS if spec.max_of_corners else count
+
+
+def locate(
+    spec: RoiSpec,
+    dtype: Any,
+    frame: jax.Array,
+    samples: jax.Array,
+    first_row: jax.Array,
+    step: jax.Array,
+) -> stencils.Stencil:
+    """One step's stencil, `(1, taps, K, *size)`. For an average, its weights hold the divisor."""
+
+    def per_box(values: jax.Array) -> jax.Array:
+        return separable.along(values, 3, 6)
+
+    corner, count = step % CORNERS, samples_per_step(spec)
+    step = step // CORNERS if spec.max_of_corners else step
+    sample = separable.along(step * count + jnp.arange(count, dtype=jnp.int32), 2, 6)
+    visited = [per_box(v) for v in jnp.unstack(_visited(spec, samples), axis=1)]
+    live = sample < visited[0] * visited[1]
+
+    def side(axis: int, index: jax.Array, pitch: int) -> stencils.Side:
+        size, start, extent = spec.sizes[axis], *map(per_box, jnp.unstack(frame[..., axis], axis=1))
+        total = per_box(samples[:, axis]).clip(min=1).astype(frame.dtype)
+        start += (
+            separable.along(jnp.arange(spec.outs[axis], dtype=frame.dtype), 4 + axis, 6) * extent
+        )
+        index = index.astype(frame.dtype)
+        if spec.sampling_ratio is None:
+            before = jnp.floor((-1 - start) * total / jnp.maximum(extent, 1)) - 1
+            index += lax.stop_gradient(before.clip(0, total - visited[axis].astype(frame.dtype)))
+        position = start + (index + 0.5) * extent / total
+        near = live & (position >= -1) & (position <= size)
+        weight, cell = stencils.taps(stencils.clamp(position, 0, size - 1), "linear")
+        if spec.reduction == "avg":
+            weight /= total
+        return stencils.side(weight, jnp.minimum(cell, size - 1), near, size, pitch)
+
+    row, column = jnp.divmod(sample, visited[1].clip(min=1))
+    down, across = side(0, row, spec.sizes[1]), side(1, column, 1)
+    down = down._replace(offset=down.offset + per_box(first_row))
+    stencil = stencils.merge_samples(stencils.combine([down, across], dtype))
+    if spec.max_of_corners:
+        return stencils.Stencil(*(lax.dynamic_slice_in_dim(a, corner, 1, 1) for a in stencil))
+    return stencil
