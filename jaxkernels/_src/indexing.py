@@ -31,7 +31,8 @@ def across(count: int) -> jax.Array:
 def split(index: Any, size: int) -> tuple[jax.Array, jax.Array]:
     """`divmod` for an index that is not negative, which spares the corrections for sign."""
     index = jnp.asarray(index, jnp.int32)
-    return lax.div(index, np.int32(size)), lax.rem(index, np.int32(size))
+    quotient = lax.div(index, np.int32(size))
+    return quotient, index - quotient * size
 
 
 def within(index: jax.Array, size: int) -> jax.Array:

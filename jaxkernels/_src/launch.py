@@ -80,9 +80,13 @@ def run(
             return zeros
         flat = [array.reshape(-1, array.shape[-1]) for array in (*arrays, *zeros)]
         aliases = {len(arrays) + i: i for i in range(len(zeros))} if zeroed else {}
+        unvarying = jax.typeof(zeros[0]).manual_axis_type
         results = pl.pallas_call(
             body,
-            [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in flat[len(arrays) :]],
+            [
+                jax.ShapeDtypeStruct(out.shape, out.dtype, manual_axis_type=unvarying)
+                for out in flat[len(arrays) :]
+            ],
             grid=grid,
             input_output_aliases=aliases,
             compiler_params=None if interpret else triton.compiler_params(tile.warps, tile.stages),

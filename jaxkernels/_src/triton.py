@@ -4,12 +4,15 @@ JAX 0.12.2 no longer has that backend, so it is imported only when a kernel is c
 """
 
 import dataclasses
+import functools
 import importlib
 import importlib.util
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from jaxkernels._src.indexing import within
 
 _MODULE = "jax.experimental.pallas.triton"
 
@@ -60,23 +63,43 @@ class InterpretedMatrix(Matrix):
     """
 
     def load(self, index: Index, live: jax.Array) -> jax.Array:
-        values = self.ref[...].at[index].get(mode="fill", wrap_negative_indices=False)
-        return jnp.where(live, values, jnp.zeros_like(values))
+        values: jax.Array = _gather(self.ref[...], index, live)
+        return values
 
     def store(self, index: Index, live: jax.Array, values: jax.Array) -> None:
-        self._update("set", index, live, values.astype(self.ref.dtype))
+        self.ref[...] = _scatter("set", self.ref[...], index, live, values.astype(self.ref.dtype))
 
     def add(self, index: Index, live: jax.Array, values: jax.Array) -> None:
-        self._update("add", index, live, values)
+        self.ref[...] = _scatter("add", self.ref[...], index, live, values)
 
-    def _update(self, method: str, index: Index, live: jax.Array, values: jax.Array) -> None:
-        (rows, columns), (height, width) = index, self.ref.shape
-        target = self.ref[...].at[jnp.where(live, rows, height), columns]
-        result = getattr(target, method)(values, mode="drop", wrap_negative_indices=False)
-        if jnp.issubdtype(result.dtype, jnp.floating):
-            stray = live & ((rows < 0) | (rows >= height) | (columns < 0) | (columns >= width))
-            result = jnp.where(stray.any(), jnp.nan, result)
-        self.ref[...] = result
+
+@jax.jit
+def _gather(array: jax.Array, index: Index, live: jax.Array) -> jax.Array:
+    place, stray = _flat(array, index)
+    values = array.ravel().at[place].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.where(live, _spoil(values, stray), 0)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _scatter(
+    method: str, array: jax.Array, index: Index, live: jax.Array, values: jax.Array
+) -> jax.Array:
+    place, stray = _flat(array, index)
+    target = array.ravel().at[jnp.where(live, place, array.size)]
+    result = getattr(target, method)(values, mode="drop", wrap_negative_indices=False)
+    return _spoil(result.reshape(array.shape), (stray & live).any())
+
+
+def _flat(array: jax.Array, index: Index) -> tuple[jax.Array, jax.Array]:
+    """Flat positions, which compile faster than pairs, and where `index` is out of bounds."""
+    (rows, columns), (height, width) = index, array.shape
+    inside = within(rows, height) & within(columns, width)
+    return jnp.where(inside, rows * width + columns, 0), ~inside
+
+
+def _spoil(values: jax.Array, stray: jax.Array) -> jax.Array:
+    floating = jnp.issubdtype(values.dtype, jnp.floating)
+    return jnp.where(stray, jnp.nan, values) if floating else values
 
 
 def _spread(live: jax.Array, index: Index) -> jax.Array:

@@ -119,7 +119,7 @@ class Plan:
         )
 
     def outputs(self, tile: Tile, group: Any, block: Any) -> tuple[jax.Array, jax.Array]:
-        """A block of one weight group's output channels, `(1, outputs)`, and which of them exist."""
+        """A block of one weight group's output channels, `(1, outputs)`, and which exist."""
         place = block * tile.outputs + across(tile.outputs)
         return group * self.group_outputs + place, _below(place, self.group_outputs, tile.outputs)
 
@@ -141,7 +141,7 @@ class Plan:
             return self.fit(Tile(32, _MIN_DOT, 32))
         line = min(line, 128 // np.dtype(operand).itemsize)
         if kernel in ("input_gradient", "field_gradient"):
-            return self.fit(Tile(64, line, line))
+            return self.fit(Tile(64, line, line, warps=8))
         # Each block of outputs samples anew, so blocks are as wide as registers allow.
         return self.fit(Tile(64, line, 256, warps=8 if self.group_outputs > 64 else 4))
 

@@ -38,7 +38,7 @@ class Plan:
 
 @dataclasses.dataclass(frozen=True)
 class _Block:
-    """A tile of the result: `image` and `place` are `(pixels, 1)`, `channels` is `(1, channels)`."""
+    """A tile of the result: `image` and `place` are columns, and `channels` is a row."""
 
     image: jax.Array
     place: Sequence[jax.Array]
@@ -66,7 +66,7 @@ def maximum(plan: Plan, x: jax.Array, *, find_winners: bool) -> list[jax.Array]:
             return jnp.where(better, value, best), jnp.where(better, tap, winner)
 
         start = jnp.zeros(block.live.shape, wide), jnp.full(block.live.shape, -1, jnp.int32)
-        best, winner = _over_taps(plan.kernel, compare, start)
+        best, winner = _over_taps(plan, plan.kernel, compare, start)
         y.store(block.index, block.live, best)
         if winners is not None:
             winners.store(block.index, block.live, winner)
@@ -90,7 +90,7 @@ def collect(plan: Plan, x: jax.Array, winners: jax.Array | None = None) -> jax.A
             value = _tap(plan, block, tap, x)[0].astype(wide)
             return total + (value if winner is None else jnp.where(winner == tap, value, 0))
 
-        total = _over_taps(plan.kernel, add, jnp.zeros(block.live.shape, wide))
+        total = _over_taps(plan, plan.kernel, add, jnp.zeros(block.live.shape, wide))
         if winners is None:
             total /= _divisor(plan, block.place, **divisors)
         y.store(block.index, block.live, total)
@@ -121,7 +121,11 @@ def spread(plan: Plan, g: jax.Array, winners: jax.Array | None = None) -> jax.Ar
             won = winners.load(index, live).astype(jnp.int32) == taps[0] * axes[1].kernel + taps[1]
             return total + jnp.where(won, value, 0)
 
-        y.store(block.index, block.live, _over_taps(counts, add, jnp.zeros(block.live.shape, wide)))
+        y.store(
+            block.index,
+            block.live,
+            _over_taps(plan, counts, add, jnp.zeros(block.live.shape, wide)),
+        )
 
     inputs = _divisors(plan, wide) if winners is None else {"winners": winners}
     sizes = [axis.size for axis in axes]
@@ -166,9 +170,11 @@ def _run(
     )
 
 
-def _over_taps(counts: Sequence[int], step: Callable[[jax.Array, Any], Any], carry: Any) -> Any:
+def _over_taps(
+    plan: Plan, counts: Sequence[int], step: Callable[[jax.Array, Any], Any], carry: Any
+) -> Any:
     taps = math.prod(counts)
-    return fold(taps, step, carry, unroll=taps <= _UNROLLED_TAPS)
+    return fold(taps, step, carry, unroll=taps <= _UNROLLED_TAPS and not plan.interpret)
 
 
 def _tap(plan: Plan, block: _Block, tap: jax.Array, x: Matrix) -> tuple[jax.Array, jax.Array]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxkernels._src import autodiff, launch, twin
 from jaxkernels._src.pool import gpu_kernels as kernels
@@ -43,15 +42,17 @@ def _maximum(plan: kernels.Plan, x: jax.Array) -> jax.Array:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return alone(x)
 
+    # `y`, as the function of `x` that it is.
     @jax.custom_jvp
-    def with_winners(x: jax.Array) -> list[jax.Array]:
-        return kernels.maximum(plan, x, find_winners=True)
+    def attach(x: jax.Array, y: jax.Array, winners: jax.Array) -> jax.Array:
+        return y
 
-    @with_winners.defjvp
-    def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> Any:
-        y, winners = with_winners(*primals)
-        still = np.zeros(winners.shape, jax.dtypes.float0)
-        return [y, winners], [_linear(plan, tangents[0], winners), still]
+    @attach.defjvp
+    def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        return attach(*primals), _linear(plan, tangents[0], primals[2])
 
-    y: jax.Array = twin.differentiated_as(lambda x: with_winners(x)[0], alone, keep_value=False)(x)
+    def with_winners(x: jax.Array) -> jax.Array:
+        return attach(x, *kernels.maximum(plan, jax.lax.stop_gradient(x), find_winners=True))
+
+    y: jax.Array = twin.differentiated_as(with_winners, alone, keep_value=False)(x)
     return y
