@@ -1,0 +1,48 @@
+"""PyTorch's ways of spelling an argument."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxkernels._src import arguments
+from jaxkernels._src.arguments import Array
+
+FORMAT = "channels_first"
+
+
+def ints(name: str, value: object, rank: int, *, minimum: int = 1) -> tuple[int, ...]:
+    """One int for each axis. A sequence of one stands for all of them, as a bare int does."""
+    items = arguments.static(name, value)
+    single = isinstance(items, list) and len(items) == 1
+    return arguments.integers(name, items[0] if single else value, rank, minimum=minimum)
+
+
+def mode(name: str, value: object, options: Sequence[str]) -> str:
+    """One of `options`, in lower case only."""
+    chosen: str = arguments.choice(name, value, options)
+    if chosen != value:
+        raise ValueError(f"{name} must be spelled {chosen!r}, got {value!r}")
+    return chosen
+
+
+def corners(align_corners: object) -> bool:
+    return align_corners is not None and arguments.flag("align_corners", align_corners)
+
+
+def spatial_extents(input: Array, rank: int, *, integers: bool = False) -> tuple[int, ...]:
+    """Checks an input whose batch axis is optional."""
+    arguments.array_type("input", input, integers=integers)
+    if input.ndim not in (rank + 1, rank + 2) or 0 in input.shape[-rank - 1 :]:
+        raise ValueError(
+            f"input has shape {input.shape}, but must be (N, C, *spatial) or (C, *spatial) with "
+            f"{rank} spatial axes, and only N may be 0"
+        )
+    return tuple(input.shape[-rank:])
+
+
+def batched(function: Callable[..., Any], rank: int, *arrays: Array) -> Any:
+    """`function(*arrays)`, with a batch axis added and taken away again if there is none."""
+    if arrays[0].ndim == rank + 2:
+        return function(*arrays)
+    return jax.tree.map(lambda y: y[0], function(*(array[None] for array in arrays)))

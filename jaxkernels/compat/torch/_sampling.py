@@ -1,0 +1,86 @@
+"""PyTorch's `grid_sample` and `affine_grid`, and torchvision's `roi_align`."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkernels._src import arguments
+from jaxkernels._src.arguments import Array, Bool, Float, Int, Ints
+from jaxkernels._src.grid_sample import api as grids
+from jaxkernels._src.roi_align import api as regions
+from jaxkernels.compat import _grids
+from jaxkernels.compat.torch import _arguments
+
+_METHODS = {"bilinear": "linear", "nearest": "nearest", "bicubic": "cubic"}
+
+
+def grid_sample(
+    input: Array,
+    grid: Array,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: Bool | None = None,
+) -> jax.Array:
+    """`torch.nn.functional.grid_sample`."""
+    arguments.array_type("input", input)
+    return grids.grid_sample(
+        input,
+        grid,
+        method=_METHODS[_arguments.mode("mode", mode, tuple(_METHODS))],
+        boundary=_arguments.mode("padding_mode", padding_mode, _grids.BOUNDARIES),
+        align_corners=_arguments.corners(align_corners),
+        data_format=_arguments.FORMAT,
+    )
+
+
+def affine_grid(theta: Array, size: Ints, align_corners: Bool | None = None) -> jax.Array:
+    """`torch.nn.functional.affine_grid`. `size` is `(N, C, *spatial)`."""
+    outs = _grids.spatial_size(theta, size)
+    return grids.affine_grid(theta, outs, align_corners=_arguments.corners(align_corners))
+
+
+def roi_align(
+    input: Array,
+    boxes: Array | Sequence[Array],
+    output_size: Ints,
+    spatial_scale: Float = 1.0,
+    sampling_ratio: Int = -1,
+    aligned: Bool = False,
+) -> jax.Array:
+    """`torchvision.ops.roi_align`.
+
+    `boxes` is `(K, 5)` with the image's index first, or a list with one `(K, 4)` for each image.
+    """
+    arguments.array_type("input", input)
+    arguments.image_shape("input", input, 2, channels_first=True)
+    ratio = arguments.integer("sampling_ratio", sampling_ratio, minimum=None)
+    return regions.roi_align(
+        input,
+        *_corners_and_images(boxes, input.shape[0]),
+        arguments.integers("output_size", output_size, 2),
+        spatial_scale=spatial_scale,
+        sampling_ratio=ratio if ratio > 0 else None,
+        aligned=aligned,
+        data_format=_arguments.FORMAT,
+    )
+
+
+def _corners_and_images(boxes: Array | Sequence[Array], batch: int) -> tuple[Array, Array]:
+    def check(array: Array, columns: int) -> None:
+        arguments.array_type("boxes", array)
+        if array.shape[1:] != (columns,):
+            raise ValueError(
+                f"boxes must be a (K, 5) array or a list of (K, 4) arrays, got shape {array.shape}"
+            )
+
+    if not isinstance(boxes, Sequence):
+        check(boxes, 5)
+        return boxes[:, 1:], boxes[:, 0].astype(np.int32)
+    if not 1 <= len(boxes) <= batch:
+        raise ValueError(f"boxes has {len(boxes)} entries, but input has {batch} images")
+    for array in boxes:
+        check(array, 4)
+    counts = [len(array) for array in boxes]
+    return jnp.concatenate(boxes), np.repeat(np.arange(len(boxes), dtype=np.int32), counts)
