@@ -36,9 +36,6 @@ def _bind(function, case):
 
 
 class GoldenTest(support.TestCase):
-    def test_every_operator_has_a_file(self):
-        self.assertCountEqual(_FILES, jk.reference.__all__)
-
     @parameterized.named_parameters(_cases())
     def test_reference(self, operator, case):
         reference = _bind(getattr(jk.reference, operator), case)

@@ -17,6 +17,8 @@ from absl.testing import parameterized
 with contextlib.suppress(RuntimeError):
     jax.config.update("jax_num_cpu_devices", 2)
 
+# Above 1, multiplies the number of sampled cases and adds the slowest transformation tests.
+SAMPLES = int(os.environ.get("JAXKERNELS_TEST_SAMPLES", "1"))
 FLOAT_TYPES = ("float32", "float16", "bfloat16", "float64")
 DATA_FORMATS = ("channels_last", "channels_first")
 
@@ -121,7 +123,7 @@ def assert_gradients(gradients, reference, arrays, cotangent):
 def sampled(count, **options):
     """Runs a test on `count` seeded choices from `options`, picked to cover the most pairs.
 
-    Every value is used at least once. `JAXKERNELS_TEST_SAMPLES=5` takes five times as many.
+    Every value is used at least once.
     """
     rng = stdlib_random.Random(0)
     covered, cases = set(), []
@@ -138,7 +140,7 @@ def sampled(count, **options):
 
     if count < max(map(len, options.values())):
         raise ValueError(f"{count} cases cannot use every value of {options}")
-    for _ in range(count * int(os.environ.get("JAXKERNELS_TEST_SAMPLES", "1"))):
+    for _ in range(count * SAMPLES):
         draws = [list(itertools.starmap(draw, enumerate(options.values()))) for _ in range(20)]
         picks = max(draws, key=novelty)
         covered |= features(picks)
