@@ -132,11 +132,10 @@ def spread(plan: Plan, g: jax.Array, winners: jax.Array | None = None) -> jax.Ar
     return _run(plan, "backward", kernel, sizes, {"y": g.dtype}, x=g, **inputs)[0]
 
 
-def default_tile(channels: int, dtype: Any) -> Tile:
-    """One 16-byte load a thread and tap. This compiles without spills; it has not been timed."""
-    elements = 128 * 16 // max(np.dtype(dtype).itemsize, 2)
+def default_tile(channels: int) -> Tile:
+    """Up to eight elements a thread. This compiles without spills; it has not been timed."""
     width = min(power_of_two(channels), 64)
-    return Tile(min(elements // width, 256), width)
+    return Tile(min(2048 // width, 512), width, warps=8)
 
 
 def _run(
@@ -149,7 +148,7 @@ def _run(
 ) -> list[jax.Array]:
     """Calls `kernel` for each block of results with the spatial `extents` and these `types`."""
     batch, _, _, channels = inputs["x"].shape
-    tile = plan.tile or default_tile(channels, inputs["x"].dtype)
+    tile = plan.tile or default_tile(channels)
 
     def for_block(column: jax.Array, block: jax.Array, **matrices: Matrix) -> None:
         row = block * tile.pixels + down(tile.pixels)

@@ -1,0 +1,64 @@
+"""Tests the GPU kernels, races them and sweeps their tiles, and writes one results file."""
+
+import datetime
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from absl import app, flags
+
+from benchmarks.gpu import ours, report, stages, worker
+
+_OUTPUT = flags.DEFINE_string("output", None, "The results file; by default ./gpu-results.json.")
+_BUDGET = flags.DEFINE_float("budget", 450, "Seconds for all stages together.", lower_bound=1)
+_REHEARSE = flags.DEFINE_bool(
+    "rehearse", False, "Tiny shapes on the CPU, in the interpreter: checks this command only."
+)
+_REHEARSAL = "REHEARSAL on a CPU, in the interpreter. Its times say nothing about any GPU."
+
+
+def _platform() -> str:
+    """Asked in another process, so that this one never holds the device."""
+    command = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=60).stdout.strip()
+
+
+def main(argv: Sequence[str]) -> int:
+    if argv[1:]:
+        raise app.UsageError(f"unexpected arguments: {argv[1:]}")
+    start, rehearse = time.monotonic(), _REHEARSE.value
+    if rehearse:
+        os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
+    elif (platform := _platform()) not in ours.DEVICE_LINES:
+        raise app.UsageError(f"JAX runs on {platform!r}, not on a GPU; try --rehearse")
+    path = pathlib.Path(_OUTPUT.value or f"gpu-{'rehearsal' if rehearse else 'results'}.json")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    results: dict[str, Any] = {
+        "kind": _REHEARSAL if rehearse else "measurement",
+        "date": datetime.date.today().isoformat(),
+        "python": sys.version.split()[0],
+        "precision": "default: float32 products may use TF32, in every contestant",
+        "stages": {},
+    }
+    with tempfile.TemporaryDirectory() as directory:
+        scratch = pathlib.Path(directory)
+        budget = _BUDGET.value - (time.monotonic() - start)
+        for stage, outcome in stages.run_all(scratch, budget, rehearse):
+            groups = worker.read(scratch)
+            results["stages"][stage] = outcome
+            results["machine"] = groups.pop("machine", {})
+            results |= {"faults": report.faults(results["stages"], groups), "groups": groups}
+            path.write_text(json.dumps(results, indent=1) + "\n")
+    print(*report.table(results["groups"]), *results["faults"], sep="\n")
+    print(f"Wrote {path}: {results['kind']}")
+    return bool(results["faults"])
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,102 @@
+"""Runs the stages one after another, each in its own process, within a time budget."""
+
+import contextlib
+import importlib.util
+import os
+import pathlib
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from benchmarks.gpu import worker
+
+ROOT = pathlib.Path(__file__).parents[2]
+# Each stage's share of the budget. What one leaves over is divided among those after it.
+_SHARES = {"tests": 2.5, "ours race": 4.0, "pytorch race": 2.0, "ours sweep": 2.0}
+# A worker that is silent for this many seconds is taken to hang.
+_PATIENCE = 75
+_REAL_TESTS = "RealDeformConvTest or RealPoolTest or RealKernelsTest"
+
+
+def run_all(scratch: pathlib.Path, budget: float, rehearse: bool) -> Iterator[tuple[str, Any]]:
+    """Yields each stage's name and outcome."""
+    end, shares = time.monotonic() + budget, dict(_SHARES)
+    for stage in _SHARES:
+        start = time.monotonic()
+        deadline = start + (end - start) * shares[stage] / sum(shares.values())
+        del shares[stage]
+        print(f"== {stage}: up to {deadline - start:.0f} s", flush=True)
+        if stage == "tests":
+            outcome = _tests(scratch, deadline, rehearse)
+        else:
+            outcome = _entries(stage, scratch, deadline, rehearse)
+        yield stage, outcome | {"seconds": round(time.monotonic() - start, 1)}
+
+
+def _tests(scratch: pathlib.Path, deadline: float, rehearse: bool) -> dict[str, Any]:
+    selection = "InterpretedKernelsTest and fused" if rehearse else _REAL_TESTS
+    command = [sys.executable, "-m", "pytest", "tests/pallas_gpu_test.py", "-k", selection]
+    # One line a test, so that a run that is stopped still tells which ones passed.
+    command += ["-vv", "--tb=short", "-W", "ignore::DeprecationWarning"]
+    if importlib.util.find_spec("xdist") and not rehearse:
+        command += ["-n", str(min(os.cpu_count() or 1, 12))]
+    log = scratch / "tests.log"
+    with log.open("w") as output:
+        status = supervise(command, {}, deadline, output=output)
+    text = log.read_text()
+    passed = text.count("PASSED")
+    if status == "finished" and not passed:
+        status = "every test was skipped"
+    return {
+        "status": status,
+        "passed": passed,
+        "log": text[-(500 if status == "finished" else 50_000) :],
+    }
+
+
+def _entries(stage: str, scratch: pathlib.Path, deadline: float, rehearse: bool) -> dict[str, Any]:
+    mode = "rehearse" if rehearse else "measure"
+    command = [sys.executable, "-m", "benchmarks.gpu.worker", *stage.split(), mode, str(scratch)]
+    # Apart from JAX, PyTorch has the GPU's profiler and its own cuDNN to itself.
+    environment = {"JAX_PLATFORMS": "cpu"} if stage.startswith("pytorch") else {}
+    while True:
+        before = worker.read(scratch)
+        status = supervise(command, environment, deadline, journal=scratch / worker.JOURNAL)
+        if status in ("finished", "out of time") or worker.read(scratch) == before:
+            return {"status": status}
+
+
+def supervise(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    deadline: float,
+    *,
+    output: Any = None,
+    journal: pathlib.Path | None = None,
+) -> str:
+    """Runs `command` until it ends, `deadline` passes, or `journal` stops growing."""
+    started = time.time()
+    process = subprocess.Popen(
+        command,
+        cwd=ROOT,
+        env={**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false", **environment},
+        stdout=output,
+        stderr=output,
+        start_new_session=True,
+    )
+    try:
+        while process.poll() is None:
+            if time.monotonic() > deadline:
+                return "out of time"
+            written = journal.stat().st_mtime if journal and journal.exists() else 0
+            if journal and time.time() - max(started, written) > _PATIENCE:
+                return "hung"
+            time.sleep(0.1)
+        return f"exit status {process.returncode}" if process.returncode else "finished"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

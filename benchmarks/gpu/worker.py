@@ -1,0 +1,66 @@
+"""Measures one stage's entries in a process of its own, so that a crash loses only one entry.
+
+Progress goes to a journal, a JSON record a line. An entry is written as failed before it starts and
+again when it ends, so a worker that is started again passes over the one that ended the last.
+"""
+
+import importlib
+import json
+import pathlib
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from benchmarks.gpu import entry, workloads
+
+JOURNAL = "journal.jsonl"
+
+
+def read(scratch: pathlib.Path) -> dict[str, dict[str, Any]]:
+    """The latest record of each entry, by group and name."""
+    groups: dict[str, dict[str, Any]] = {}
+    path = scratch / JOURNAL
+    for line in path.read_text().splitlines() if path.exists() else ():
+        group, name, record = json.loads(line)
+        groups.setdefault(group, {})[name] = record
+    return groups
+
+
+def write(scratch: pathlib.Path, group: str, name: str, record: Any) -> None:
+    with (scratch / JOURNAL).open("a") as journal:
+        journal.write(json.dumps([group, name, record]) + "\n")
+
+
+def work(
+    entries: Iterable[entry.Entry], scratch: pathlib.Path, check_device: Callable[[], None]
+) -> None:
+    done = read(scratch)
+    for item in entries:
+        if item.name in done.get(item.group, {}):
+            continue
+        write(scratch, item.group, item.name, {"error": "the process crashed or was stopped"})
+        try:
+            record = entry.measure(item, scratch)
+        except Exception as error:  # Whatever one contestant does, the others go on.
+            record = {"error": repr(error)[:2000]}
+        write(scratch, item.group, item.name, record)
+        print(f"{item.group}: {item.name}: {record.get('error', 'done')[:200]}", flush=True)
+        check_device()
+
+
+def main(module_name: str, function: str, mode: str, directory: str) -> None:
+    module, scratch = (
+        importlib.import_module(f"benchmarks.gpu.{module_name}"),
+        pathlib.Path(directory),
+    )
+    for name, value in module.describe().items():
+        write(scratch, "machine", name, value)
+    rehearse = mode == "rehearse"
+    entries = getattr(module, function)(
+        workloads.REHEARSAL if rehearse else workloads.FULL, rehearse
+    )
+    work(entries, scratch, module.check_device)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

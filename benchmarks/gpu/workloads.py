@@ -1,0 +1,95 @@
+"""Detection-sized work, most telling first, since a run that is short of time drops the last."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkernels.bench import _workload
+from jaxkernels.bench._workload import Arrays, Workload
+
+HAS_KERNELS = ("deform_conv2d", "max_pool", "avg_pool")
+
+
+def _deform(x: tuple[int, ...], out: int | None = None, **options: Any) -> Workload:
+    return _workload.deformable(x, out or x[-1], (3, 3), padding=1, **options)
+
+
+def _halve(kind: str, x: tuple[int, ...]) -> Workload:
+    return Workload(f"{kind}_pool", {"x": x}, {"window": (3, 3), "stride": 2, "padding": 1})
+
+
+def _double(method: str, x: tuple[int, ...]) -> Workload:
+    return Workload("interpolate", {"x": x}, {"size": (2 * x[1], 2 * x[2]), "method": method})
+
+
+def _typed(dtypes: tuple[str, ...], workloads: dict[str, Workload]) -> dict[str, Workload]:
+    return {
+        f"{name} {dtype}": dataclasses.replace(workload, dtype=dtype)
+        for dtype in dtypes
+        for name, workload in workloads.items()
+    }
+
+
+# Half precision is float16, which every version of torchvision's kernel has.
+FULL = _typed(
+    ("float16", "float32"),
+    {
+        "deform 8x50x84x256": _deform((8, 50, 84, 256)),
+        "deform 8x200x336x64": _deform((8, 200, 336, 64)),
+        "max pool 8x200x336x64": _halve("max", (8, 200, 336, 64)),
+        "avg pool 8x200x336x64": _halve("avg", (8, 200, 336, 64)),
+        "conv3d 8x16x56x56x64": _workload.convolution(
+            (8, 16, 56, 56, 64), 64, (3, 3, 3), padding=1
+        ),
+        "bilinear x2 8x50x84x256": _double("linear", (8, 50, 84, 256)),
+        "deform depthwise 8x100x168x128": _deform((8, 100, 168, 128), groups=128),
+        "deform 16x25x42x512": _deform((16, 25, 42, 512)),
+        "deform 8x100x168x128": _deform((8, 100, 168, 128)),
+    },
+) | _typed(
+    ("float16",),
+    {
+        "nearest x2 8x50x84x256": _double("nearest", (8, 50, 84, 256)),
+        "deform 8x100x168x48 to 27": _deform((8, 100, 168, 48), 27),
+    },
+)
+
+REHEARSAL = _typed(
+    ("float32",),
+    {
+        "deform 1x6x7x32": _deform((1, 6, 7, 32)),
+        "max pool 1x6x7x4": _halve("max", (1, 6, 7, 4)),
+        "conv3d 1x3x4x5x2": _workload.convolution((1, 3, 4, 5, 2), 2, (3, 3, 3), padding=1),
+        "bilinear x2 1x3x4x2": _double("linear", (1, 3, 4, 2)),
+    },
+)
+
+# The workloads whose tiles are swept.
+SWEPT = (
+    "deform 8x50x84x256 float16",
+    "deform 8x200x336x64 float16",
+    "deform 8x50x84x256 float32",
+    "deform depthwise 8x100x168x128 float16",
+    "max pool 8x200x336x64 float16",
+    "deform 1x6x7x32 float32",
+    "max pool 1x6x7x4 float32",
+)
+
+
+def group(name: str, train: bool) -> str:
+    return f"{name}, {'forward and backward' if train else 'forward'}"
+
+
+@functools.lru_cache(maxsize=1)
+def inputs(name: str) -> tuple[Arrays, Any]:
+    """A workload's channels-last arrays, and a cotangent of its result."""
+    workload = (FULL | REHEARSAL)[name]
+    arrays = workload.arrays()
+    if "offset" in arrays:
+        # torchvision adds offsets to coordinates in float16, which holds quarters up to 512.
+        arrays["offset"] = np.round(arrays["offset"] * 4) / 4
+    result = jax.eval_shape(workload.forward(), arrays)
+    return arrays, _workload.cotangent(result.shape, workload.dtype)
