@@ -1,7 +1,7 @@
 """Resize, along any axes, with coordinates in float64 as in `onnx.reference`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ _COORDINATES = (
     "asymmetric",
     _CROP,
 )
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[_filters.Vector], _filters.Vector]] = {
     "round_prefer_floor": lambda source: np.ceil(source - 0.5),
     "round_prefer_ceil": lambda source: np.floor(source + 0.5),
     "floor": np.floor,

@@ -123,6 +123,7 @@ def _sources(axis: _Axis, align_corners: bool, real: Any) -> _filters.Vector:
 def _nearest(spec: _Spec, axis: _Axis, real: Any) -> Taps:
     outputs, exact = np.arange(axis.out), spec.mode == "nearest-exact"
     small = len(spec.axes) == 2 and sum(a.out for a in spec.axes) <= _SMALL_IMAGE
+    source: _filters.Vector
     if small and not exact and axis.out in (axis.size, 2 * axis.size):
         source = outputs * axis.size // axis.out
     elif small:

@@ -1,0 +1,28 @@
+"""Compares `jaxkernels.compat.torch` with PyTorch on seeded random calls.
+
+`JAXKERNELS_TORCH_CALLS` sets their number.
+"""
+
+import os
+
+import jax
+import support
+import torch_calls
+import torch_draws
+from absl.testing import absltest, parameterized
+
+_CALLS = int(os.environ.get("JAXKERNELS_TORCH_CALLS", "36"))
+
+
+@absltest.skipUnless(torch_calls.HAS_TORCH, "PyTorch or torchvision is not installed.")
+class DifferentialTest(support.TestCase):
+    @parameterized.parameters(range(_CALLS))
+    def test_call(self, seed):
+        if seed % 100 == 99:
+            jax.clear_caches()  # Thousands of compiled programs would exhaust the memory.
+        call = torch_draws.draw(seed)
+        torch_calls.assert_agrees(call, torch_calls.run_torch(call))
+
+
+if __name__ == "__main__":
+    absltest.main()
