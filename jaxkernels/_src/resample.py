@@ -40,6 +40,8 @@ CPU = Form(isolate=True, forward_elements=1 << 22, backward_elements=1 << 20)
 PORTABLE = Form(isolate=False, forward_elements=1 << 26, backward_elements=1 << 24)
 # A tap's weight, row and their gradients take as much memory as this many channels.
 _FEWEST_CHANNELS = 8
+# Up to this many taps go forward as one block, which writes the result once, not three times.
+_FEW_TAPS = 1 << 20
 
 
 def block_size(extent: int, taps: int, channels: int, elements: int) -> int:
@@ -106,7 +108,10 @@ def pull_back(
 
     def weight_gradient(rows: jax.Array, row: jax.Array, g: jax.Array) -> Sequence[jax.Array]:
         parts = jnp.split(row, largest_divisor(row.shape[1], _REDUCED_TOGETHER), axis=1)
-        return sampling.weight_gradients([_read(rows, part) for part in parts], g[:, None])
+        values = [sampling.read_rows(rows, _nearest(part)) for part in parts]
+        # Masking the sums, not the values, keeps branches out of the loop over channels.
+        sums = sampling.weight_gradients(values, g[:, None])
+        return [jnp.where(part >= 0, total, 0) for part, total in zip(parts, sums, strict=True)]
 
     def field_gradient(d_weights: Sequence[jax.Array], moving: Any, *fixed: Any) -> Any:
         _, pull = jax.vjp(lambda moving: locate(moving, *fixed).weight, moving)
@@ -129,9 +134,11 @@ def resample(locate: Locate, rows: jax.Array, *fields: jax.Array) -> jax.Array:
     if 0 in (count, *rows.shape, *result_shape):
         return jnp.zeros_like(rows, shape=result_shape)
 
+    def taps(rows: jax.Array) -> Any:
+        return blocks.known_batch(rows) * count * math.prod(shape)
+
     def loop(step: Any, carry: Any, rows: jax.Array, elements: int) -> Any:
-        taps = blocks.known_batch(rows) * count * math.prod(shape)
-        size = block_size(queries, taps, rows.shape[-1], elements)
+        size = block_size(queries, taps(rows), rows.shape[-1], elements)
         return blocks.loop(step, carry, [queries], [size])
 
     def read(form: Form, block: blocks.Block, arrays: Sequence[jax.Array]) -> Any:
@@ -142,8 +149,10 @@ def resample(locate: Locate, rows: jax.Array, *fields: jax.Array) -> jax.Array:
             stencil = form.stage(locate, read(form, block, fields))
             return block.write(y, sample(form, rows, stencil))
 
-        y: jax.Array = jnp.zeros_like(rows, shape=result_shape)
-        y = loop(step, y, rows, form.forward_elements)
+        if queries * taps(rows) <= _FEW_TAPS:
+            return sample(form, rows, form.stage(locate, fields))
+        zeros = jnp.zeros_like(rows, shape=result_shape)
+        y: jax.Array = loop(step, zeros, rows, form.forward_elements)
         return y
 
     def backward(form: Form, g: jax.Array, rows: jax.Array, *fields: jax.Array) -> Any:

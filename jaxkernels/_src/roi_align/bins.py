@@ -34,9 +34,10 @@ def divide(spec: RoiSpec, boxes: jax.Array, batch_indices: jax.Array, batch: int
     start, extent = corners[:, 0], corners[:, 1] - corners[:, 0]
     if not spec.aligned:
         extent = jnp.where(extent < 1, 1, extent)
-    # XLA would multiply by a constant's reciprocal, and 21 / 7 must not come out above 3.
-    extent /= jnp.where(valid, np.array([spec.outs], extent.dtype), 1)
-    samples = spec.sampling_ratio or jnp.ceil(extent).astype(jnp.int32).clip(min=0)
+    outs = np.array([spec.outs], np.int32)
+    # In integers: XLA divides floats by a reciprocal, which takes 21 / 7 above 3.
+    samples = spec.sampling_ratio or -(-jnp.ceil(extent).astype(jnp.int32).clip(min=0) // outs)
+    extent /= outs.astype(extent.dtype)
     return Bins(
         jnp.stack([start, extent], axis=1),
         jnp.where(valid, jnp.full(extent.shape, samples, jnp.int32), 0),
@@ -77,7 +78,7 @@ def locate(
     """One step's stencil, `(1, taps, K, *size)`. For an average, its weights hold the divisor."""
 
     def per_box(values: jax.Array) -> jax.Array:
-        return separable.along(values, 3, 6)
+        return values.reshape(1, 1, 1, -1, 1, 1)
 
     corner, count = step % CORNERS, samples_per_step(spec)
     step = step // CORNERS if spec.max_of_corners else step
