@@ -133,9 +133,9 @@ def spread(plan: Plan, g: jax.Array, winners: jax.Array | None = None) -> jax.Ar
 
 
 def default_tile(channels: int) -> Tile:
-    """Up to eight elements a thread. This compiles without spills; it has not been timed."""
+    """Up to 16 elements a thread; with 8, ptxas spills to stay within 32 registers. Not timed."""
     width = min(power_of_two(channels), 64)
-    return Tile(min(2048 // width, 512), width, warps=8)
+    return Tile(min(2048 // width, 256), width)
 
 
 def _run(
