@@ -49,7 +49,8 @@ def _onnx():
             ],
             [helper.make_empty_tensor_value_info(name) for name in outputs],
         )
-        model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 22)])
+        # ONNX Runtime has no RoiAlign in opset 22.
+        model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 21)])
         return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
 
     return porting_table.onnx_names(run_node), np.asarray
