@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,8 @@ def _pool(
     for output in np.ndindex(y.shape[2:]):
         window = [axis[i] for axis, i in zip(windows, output, strict=True)]
         if all(window):
-            elements = planes[..., *np.ix_(*window)]
+            box: tuple[Any, ...] = np.ix_(*window)
+            elements = planes[:, :, *box]
             y[:, :, *output] = reduce(elements, axis=tuple(range(2, y.ndim)))
     return y if channels_first else np.moveaxis(y, 1, -1)
 
