@@ -71,6 +71,15 @@ class TransposedTest(support.TestCase):
         for function in both("conv_transpose2d", stride=(1, 2)):
             self.assertEqual(function(x, weight).ravel().tolist(), [1, 10, 102, 20, 200])
 
+    @parameterized.parameters(
+        ("conv3d", (1, 3, 4, 4, 1), (2, 2, 2, 1, 2), (0, 1, 1)),
+        ("conv3d", (1, 3, 3, 2, 1), (3, 2, 2, 1, 2), (0, 1, 1)),
+        ("conv_transpose2d", (1, 2, 1, 2), (2, 3, 2, 2), (1, 0)),
+    )
+    def test_shapes_on_which_xla_would_abort(self, name, x, weight, padding):
+        arrays = {"x": support.random(x), "weight": support.random(weight)}
+        self.assert_matches(*both(name, stride=2, padding=padding), arrays)
+
     def test_empty_batch(self):
         y = jk.conv_transpose2d(np.ones((0, 3, 3, 2)), np.ones((2, 2, 5, 2)), stride=2)
         self.assertEqual(y.shape, (0, 6, 6, 5))

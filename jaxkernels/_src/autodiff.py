@@ -23,7 +23,7 @@ def linear(apply: Function, transpose: Function, x: jax.Array, *fixed: jax.Array
 
     Neither function may close over a traced value.
     """
-    (result,) = _bind(
+    (result,) = linear_map(
         lambda fixed, xs: [apply(*xs, *fixed)],
         lambda fixed, gs: [transpose(*gs, *fixed)],
         *_varying_alike(fixed, [x]),
@@ -54,7 +54,7 @@ def with_gradient(
             gradients = backward(*cotangents, *fixed)
             return [gradients[i] for i in moving]
 
-        (tangent,) = _bind(push, pull, primals, [tangents[i] for i in moving])
+        (tangent,) = linear_map(push, pull, primals, [tangents[i] for i in moving])
         return function(*primals), tangent
 
     function.defjvp(jvp, symbolic_zeros=True)
@@ -78,7 +78,7 @@ _linear_p = Primitive("linear_map")
 _linear_p.multiple_results = True
 
 
-def _bind(apply: _Map, transpose: _Map, fixed: Arrays, xs: Arrays) -> Arrays:
+def linear_map(apply: _Map, transpose: _Map, fixed: Arrays, xs: Arrays) -> Arrays:
     # jit lets the shape rule and the lowering share one trace.
     maps = jax.jit(apply), jax.jit(transpose)
     results: Arrays = _linear_p.bind(*fixed, *xs, maps=maps, fixed=len(fixed))
@@ -123,7 +123,7 @@ def _batch(args: Any, axes: Any, *, maps: tuple[Any, Any], fixed: int) -> Any:
         for x, axis in zip(args[fixed:], axes[fixed:], strict=True)
     ]
     apply, transpose = (jax.vmap(f, (tuple(axes[:fixed]), 0)) for f in maps)
-    results = _bind(apply, transpose, args[:fixed], xs)
+    results = linear_map(apply, transpose, args[:fixed], xs)
     return results, [0] * len(results)
 
 

@@ -65,7 +65,7 @@ def counted_sum(add: Add, count: int | jax.Array, sums: Arrays, *args: jax.Array
     def jvp(primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
         (count, _, args), (_, d_sums, d_args) = primals, tangents
         push, pull = (functools.partial(derivative, forward) for forward in (True, False))
-        changes = autodiff._bind(push, pull, [count, *args], [d_args[i] for i in moving])
+        changes = autodiff.linear_map(push, pull, [count, *args], [d_args[i] for i in moving])
         return function(*primals), [a + b for a, b in zip(d_sums, changes, strict=True)]
 
     return function(count, list(sums), args)

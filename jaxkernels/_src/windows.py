@@ -56,10 +56,10 @@ def slide(
     strides = arguments.integers("stride", stride, rank)
     dilations = arguments.integers("dilation", dilation, rank)
     spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
-    pads = _padding(padding, sizes, spans, strides)
+    pairs = pads(padding, sizes, spans, strides)
     axes = []
     for size, k, s, d, span, (low, high) in zip(
-        sizes, kernel, strides, dilations, spans, pads, strict=True
+        sizes, kernel, strides, dilations, spans, pairs, strict=True
     ):
         out = (size + low + high - span + (s - 1 if ceil_mode else 0)) // s + 1
         if ceil_mode and (out - 1) * s >= size + low + min(high, 0):
@@ -75,7 +75,7 @@ def slide(
     return tuple(axes)
 
 
-def _padding(
+def pads(
     padding: object, sizes: Sequence[int], spans: Sequence[int], strides: Sequence[int]
 ) -> list[tuple[int, int]]:
     rank = len(sizes)

@@ -25,12 +25,12 @@ def _lanczos(distance: Vector) -> Vector:
     return np.where(is_root, 0, np.sinc(distance) * np.sinc(distance / 3))
 
 
-LINEAR = Filter(tables._linear, 1)
+LINEAR = Filter(tables.linear, 1)
 LANCZOS = Filter(_lanczos, 3)
 
 
 def cubic(coefficient: float) -> Filter:
-    return Filter(functools.partial(tables._cubic, a=coefficient), 2)
+    return Filter(functools.partial(tables.cubic, a=coefficient), 2)
 
 
 def weighted(size: int, index: Vector, weight: Vector) -> Taps:

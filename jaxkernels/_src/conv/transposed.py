@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkernels._src import arguments, autodiff
-from jaxkernels._src.conv import cpu
+from jaxkernels._src.conv import cpu, xla
 from jaxkernels._src.conv_spec import ConvSpec
 
 
@@ -16,12 +16,14 @@ def portable(spec: ConvSpec, x: jax.Array, weight: jax.Array) -> jax.Array:
     rank = len(spec.axes)
     grouped = jnp.flip(weight, range(rank)).reshape(*weight.shape[:-1], spec.groups, -1)
     edges = [(a.span - 1 - a.low, a.span - 1 - a.overhang) for a in spec.axes]
+    least = [int(xla.trips_xla(axis)) for axis in spec.axes]
+    pads = [(max(low, n), max(high, n)) for (low, high), n in zip(edges, least, strict=True)]
     spatial = "DHW"[-rank:]
     sums = lax.conv_general_dilated(
         x,
         lax.collapse(grouped.swapaxes(-1, -3), rank + 1),
         [1] * rank,
-        [(max(low, 0), max(high, 0)) for low, high in edges],
+        pads,
         lhs_dilation=[axis.stride for axis in spec.axes],
         rhs_dilation=[axis.dilation for axis in spec.axes],
         dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
@@ -30,11 +32,8 @@ def portable(spec: ConvSpec, x: jax.Array, weight: jax.Array) -> jax.Array:
         preferred_element_type=arguments.accumulator(x.dtype),
     )
     # Cropping last, since a crop may be longer than the input.
-    kept = [
-        slice(max(-low, 0), max(-low, 0) + a.size)
-        for (low, _), a in zip(edges, spec.axes, strict=True)
-    ]
-    return sums[:, *kept]
+    starts = [pad[0] - edge[0] for pad, edge in zip(pads, edges, strict=True)]
+    return sums[:, *(slice(s, s + a.size) for s, a in zip(starts, spec.axes, strict=True))]
 
 
 def on_cpu(spec: ConvSpec, x: jax.Array, weight: jax.Array) -> jax.Array:

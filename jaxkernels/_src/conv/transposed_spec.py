@@ -57,7 +57,7 @@ def _axes(
         )
     spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
     scaled = [size * stride for size, stride in zip(sizes, strides, strict=True)]
-    pads = windows._padding(options.padding, scaled, spans, strides)
+    pads = windows.pads(options.padding, scaled, spans, strides)
     same = str(arguments.static("padding", options.padding)).upper().startswith("SAME")
     if same and any(extras):
         raise ValueError(

@@ -5,11 +5,20 @@ from jax import lax
 
 from jaxkernels._src import arguments
 from jaxkernels._src.conv_spec import ConvSpec
+from jaxkernels._src.windows import Sliding
+
+
+def trips_xla(axis: Sliding) -> bool:
+    """XLA can mistake such an axis of a transposed convolution for a batch axis, and abort.
+
+    It does not when the convolution itself has no padding there.
+    """
+    return axis.kernel == axis.stride == 2 and axis.low > 0
 
 
 def convolve(spec: ConvSpec, x: jax.Array, weight: jax.Array) -> jax.Array:
     """The wide sums of a channels-last convolution."""
-    if any(axis.low < 0 or axis.high < 0 for axis in spec.axes):
+    if any(axis.low < 0 or axis.high < 0 or trips_xla(axis) for axis in spec.axes):
         # Padding before cropping, so that a crop may be longer than the input.
         for clip in (max, min):
             edges = [(clip(axis.low, 0), clip(axis.high, 0), 0) for axis in spec.axes]

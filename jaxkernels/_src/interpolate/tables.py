@@ -25,7 +25,7 @@ def taps(spec: InterpolateSpec, axis: Resize) -> Taps:
     apart = abs(steps.astype(object) * denominator - (numerators % denominator)[:, None])
     distance = (apart * stretch.denominator / (denominator * stretch.numerator)).astype(np.float64)
     weight = (
-        _linear(distance) if spec.method == "linear" else _cubic(distance, spec.cubic_coefficient)
+        linear(distance) if spec.method == "linear" else cubic(distance, spec.cubic_coefficient)
     )
     if spec.antialias:
         weight *= (index >= 0) & (index < axis.size)
@@ -57,11 +57,11 @@ def _round(rounding: str, numerators: npt.NDArray[Any], denominator: int) -> npt
     return rounded
 
 
-def _linear(distance: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
+def linear(distance: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
     return np.maximum(1 - distance, 0)
 
 
-def _cubic(distance: npt.NDArray[np.float64], a: float) -> npt.NDArray[np.float64]:
+def cubic(distance: npt.NDArray[np.float64], a: float) -> npt.NDArray[np.float64]:
     """Keys's cubic, factored so that its roots at 1 and 2 are exact for every `a`."""
     near = (distance - 1) * ((a + 2) * distance**2 - distance - 1)
     far = a * (distance - 1) * (distance - 2) ** 2

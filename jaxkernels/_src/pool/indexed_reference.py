@@ -29,7 +29,7 @@ def max_pool_with_indices(
     planes = np.moveaxis(widen(x), channel, 1)
     sizes = planes.shape[2:]
     planes = planes.reshape(*planes.shape[:2], math.prod(sizes))
-    windows = [reference._windows(axis) for axis in spec.axes]
+    windows = [reference.windows_of(axis) for axis in spec.axes]
     values = np.zeros(planes.shape[:2] + tuple(map(len, windows)))
     indices = np.full(values.shape, -1, np.int32)
     for output in np.ndindex(values.shape[2:]):

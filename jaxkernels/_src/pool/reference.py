@@ -31,7 +31,7 @@ def _pool(
     return y if channels_first else np.moveaxis(y, 1, -1)
 
 
-def _windows(axis: Sliding, *, with_padding: bool = False) -> list[list[int]]:
+def windows_of(axis: Sliding, *, with_padding: bool = False) -> list[list[int]]:
     padded = range(-axis.low, axis.size + axis.high)
     starts = range(-axis.low, axis.out * axis.stride - axis.low, axis.stride)
     return [
@@ -56,7 +56,7 @@ def max_pool(
 ) -> Float64:
     """Reference for `jaxkernels.max_pool`."""
     spec = specs.parse(x, window, stride, padding, dilation, ceil_mode, data_format)
-    return _pool(x, [_windows(axis) for axis in spec.axes], spec.channels_first, np.max)
+    return _pool(x, [windows_of(axis) for axis in spec.axes], spec.channels_first, np.max)
 
 
 def avg_pool(
@@ -73,12 +73,12 @@ def avg_pool(
     """Reference for `jaxkernels.avg_pool`."""
     rule = specs.parse_divisor(divisor)
     spec = specs.parse(x, window, stride, padding, dilation, ceil_mode, data_format, rule)
-    sums = _pool(x, [_windows(axis) for axis in spec.axes], spec.channels_first, np.sum)
+    sums = _pool(x, [windows_of(axis) for axis in spec.axes], spec.channels_first, np.sum)
     if isinstance(rule, int):
         return sums / rule
     if rule == "window":
         return sums / math.prod(axis.kernel for axis in spec.axes)
-    counted = [_windows(axis, with_padding=rule == "padded") for axis in spec.axes]
+    counted = [windows_of(axis, with_padding=rule == "padded") for axis in spec.axes]
     counts = [max(math.prod(map(len, box)), 1) for box in itertools.product(*counted)]
     grid: Float64 = widen(counts).reshape([axis.out for axis in spec.axes])
     return sums / (grid if spec.channels_first else grid[..., None])
