@@ -20,7 +20,7 @@ def isolated(function: Callable[..., _T], *args: Any) -> _T:
     hands its arithmetic to a neighbouring reduction and writes each tap to memory. JAX 0.10.2
     removes `optimization_barrier` before fusion, but nothing is fused across a conditional.
     """
-    traced_once = jax.jit(function)
+    traced_once = jax.jit(lambda *args: jax.tree.map(_row_major, function(*args)))
     result: _T = lax.cond(
         lax.optimization_barrier(jnp.bool_(True)),
         traced_once,
@@ -28,6 +28,18 @@ def isolated(function: Callable[..., _T], *args: Any) -> _T:
         *args,
     )
     return result
+
+
+def _row_major(y: jax.Array) -> jax.Array:
+    """`y`, behind a select that XLA cannot move a transpose past, and that LLVM then removes.
+
+    A gather along an inner axis ends in a transpose. As a branch's last operation, that becomes
+    the layout of its result, which is then copied back: 2.3 ms for 0.5 on a 16 MB resize.
+    """
+    if y.ndim < 3:
+        return y
+    places = (lax.broadcasted_iota(jnp.int32, y.shape, axis) for axis in range(y.ndim - 1))
+    return lax.select(functools.reduce(lax.add, places) >= 0, y, jnp.zeros_like(y))
 
 
 def isolated_on_cpu(function: dispatch.Kernel, *args: jax.Array) -> jax.Array:
