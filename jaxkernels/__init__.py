@@ -4,8 +4,7 @@ from jaxkernels import compat, layout, reference
 from jaxkernels._src.activation.api import exp, leaky_relu, relu, relu6, sigmoid, swish, tanh
 from jaxkernels._src.conv.api import conv2d, conv3d
 from jaxkernels._src.conv.transposed_api import conv_transpose2d, conv_transpose3d
-from jaxkernels._src.deform_conv.api import deform_conv2d
-from jaxkernels._src.deform_conv.volume import deform_conv3d
+from jaxkernels._src.deform_conv.api import deform_conv2d, deform_conv3d
 from jaxkernels._src.deformable_attention.api import deformable_attention
 from jaxkernels._src.grid_sample.api import affine_grid, grid_sample
 from jaxkernels._src.interpolate.api import interpolate

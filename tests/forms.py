@@ -22,7 +22,7 @@ WINOGRAD_PLANS = ((4, 4, 4), (2, 2, 2), (1, 4, 2), (2, 1, 1))
 # One that lets a NaN reach outputs whose windows do not hold it.
 SPREADING_PLAN = (1, 1, 4)
 # The operations of lowered StableHLO that only the CPU forms use.
-CPU_ONLY_OPERATIONS = ("optimization_barrier", "stablehlo.while")
+CPU_ONLY_OPERATIONS = ("inlineable", "stablehlo.while")
 
 
 @contextlib.contextmanager

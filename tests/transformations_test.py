@@ -262,6 +262,22 @@ class TransformationsTest(support.TestCase):
         self.assertEqual(y.sharding.shard_shape(y.shape)[0], 1)
         support.assert_close(y, call.expected)
 
+    @_each_form(without=["roi_align"])
+    def test_explicit_mesh_axes_keep_the_batch_sharded(self, call, form):
+        explicit = (jax.sharding.AxisType.Explicit,)
+        mesh = jax.sharding.Mesh(self.mesh().devices, ("batch",), axis_types=explicit)
+        arrays = jax.device_put(
+            call.all_arrays, {name: NamedSharding(mesh, spec) for name, spec in call.specs.items()}
+        )
+        floats = {name: arrays[name] for name in call.arrays}
+        with forms.use(form), jax.set_mesh(mesh):
+            y = jax.jit(call)(arrays)
+            gradients = jax.eval_shape(jax.grad(lambda f: call(arrays | f).sum()), floats)
+        self.assertEqual(jax.typeof(y).sharding.spec[0], "batch")
+        support.assert_close(y, call.expected)
+        for name, gradient in gradients.items():
+            self.assertEqual(gradient.sharding.spec, jax.typeof(arrays[name]).sharding.spec)
+
     @_each_form()
     def test_export_with_a_symbolic_batch(self, call, form):
         (batch,) = jax.export.symbolic_shape("batch")

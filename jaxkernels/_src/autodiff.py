@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 Function = Callable[..., jax.Array]
 Arrays = Sequence[jax.Array]
@@ -51,14 +51,22 @@ def with_gradient(
             return [jax.jvp(of_moving, [fixed[i] for i in moving], list(tangents))[1]]
 
         def pull(fixed: Arrays, cotangents: Arrays) -> Arrays:
-            gradients = backward(*cotangents, *fixed)
-            return [gradients[i] for i in moving]
+            return only(moving, backward, *cotangents, *fixed)
 
         (tangent,) = linear_map(push, pull, primals, [tangents[i] for i in moving])
         return function(*primals), tangent
 
     function.defjvp(jvp, symbolic_zeros=True)
     return function(*_varying_alike(args)[0])
+
+
+def only(wanted: Sequence[int], function: Callable[..., Arrays], *args: jax.Array) -> Arrays:
+    """The `wanted` results of `function(*args)`. XLA alone would leave the others in a loop."""
+    closed = jax.make_jaxpr(function)(*args)
+    used = [i in wanted for i in range(len(closed.out_avals))]
+    jaxpr, _ = partial_eval.dce_jaxpr(closed.jaxpr, used, instantiate=True)
+    results: Arrays = jax.core.eval_jaxpr(jaxpr, closed.consts, *args)
+    return results
 
 
 def _varying_alike(*groups: Arrays) -> list[Arrays]:

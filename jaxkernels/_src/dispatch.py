@@ -1,7 +1,9 @@
 """How a public call reaches a kernel: the inner jit, the platform and `implementation`."""
 
+import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax import lax
@@ -9,18 +11,48 @@ from jax import lax
 from jaxkernels._src import arguments
 
 Kernel = Callable[..., jax.Array]
+_Result = TypeVar("_Result")
 
 _IMPLEMENTATIONS = (None, "xla", "pallas", "interpret_gpu", "interpret_tpu")
 
 
-def operator(name: str, compute: Kernel) -> Kernel:
+def operator(name: str, compute: Callable[..., _Result]) -> Callable[..., _Result]:
     """Jits `compute(spec, *arrays)` under `name`, which profiles and HLO dumps then show."""
 
-    def call(spec: object, *arrays: Any) -> jax.Array:
-        return compute(spec, *arrays)
+    def call(spec: object, *arrays: Any) -> Any:
+        kernel = functools.partial(compute, spec)
+        explicit = any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(arrays))
+        return _on_automatic_axes(kernel, *arrays) if explicit else kernel(*arrays)
 
     call.__name__ = call.__qualname__ = name
     return jax.jit(call, static_argnums=0)
+
+
+def _on_automatic_axes(kernel: Callable[..., Any], *arrays: Any) -> Any:
+    """Leaves explicit mesh axes to the compiler, and shards each result like the first array."""
+    types = [jax.typeof(x).sharding for x in jax.tree.leaves(arrays)]
+    mesh = next(sharding.mesh for sharding in types if any(sharding.spec))
+    like = types[0]
+
+    def sharding(result: Any) -> jax.NamedSharding:
+        pieces = [
+            math.prod(mesh.shape[name] for name in jax.tree.leaves(names)) for names in like.spec
+        ]
+        # Where ranks differ, only the batch is known to correspond.
+        kept = zip(
+            like.spec,
+            pieces,
+            result.shape[: None if len(like.spec) == result.ndim else 1],
+            strict=False,
+        )
+        spec = [names if extent % count == 0 else None for names, count, extent in kept]
+        return jax.NamedSharding(mesh, jax.P(*spec))
+
+    plain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
+    shardings = jax.tree.map(sharding, jax.eval_shape(kernel, *plain))
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(kernel, axes=mesh.explicit_axes, out_sharding=shardings)
+        return automatic(*arrays)
 
 
 def by_platform(*arrays: Any, cpu: Kernel, default: Kernel) -> jax.Array:

@@ -9,12 +9,15 @@ from jaxkernels._src import data_format
 from jaxkernels._src.conv_spec import ConvSpec
 
 
+def add_bias(sums: jax.Array, bias: jax.Array | None) -> jax.Array:
+    return sums if bias is None else sums + jnp.broadcast_to(bias.astype(sums.dtype), sums.shape)
+
+
 def finish(
     spec: ConvSpec, sums: jax.Array, bias: jax.Array | None, negative_slope: jax.Array, dtype: Any
 ) -> jax.Array:
     """Turns wide channels-last `sums` into the result, in the caller's type and format."""
-    if bias is not None:
-        sums += jnp.broadcast_to(bias.astype(sums.dtype), sums.shape)
+    sums = add_bias(sums, bias)
     if spec.activation == "relu":
         sums = jax.nn.relu(sums)
     elif spec.activation == "relu6":

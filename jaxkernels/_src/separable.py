@@ -102,7 +102,7 @@ def fold(
     index = np.pad(taps.index.T, filler, mode="edge").reshape(steps, -1, taps.out)
     weight = np.pad(taps.weight.T, filler).reshape(index.shape)
 
-    def step(total: jax.Array, slots: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+    def step(total: jax.Array, slots: Any) -> tuple[jax.Array, None]:
         terms = (term(Tap([column(axis, i, w, weight)])) for i, w in zip(*slots, strict=True))
         return functools.reduce(combine, terms, total), None
 

@@ -19,10 +19,11 @@ def _compute(
     sums = dispatch.by_platform(
         formats.to_channels_last(x, spec.channels_first),
         formats.weight_to_channels_last(weight, spec.channels_first),
+        bias,
         cpu=functools.partial(cpu.convolve, spec),
         default=functools.partial(xla.convolve, spec),
     )
-    return epilogue.finish(spec, sums, bias, slope, x.dtype)
+    return epilogue.finish(spec, sums, None, slope, x.dtype)
 
 
 _conv2d = dispatch.operator("conv2d", _compute)

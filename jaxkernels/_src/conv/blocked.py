@@ -1,181 +1,184 @@
-"""Convolution as one batched matrix product for each block of the output.
+"""Convolution as one batch of matrix products for each block of the output."""
 
-A block's inputs are spread into a matrix, axis by axis: an axis with Winograd tiles adds
-independent products, and a direct axis adds its taps to the contraction, as im2col does. The
-backward pass runs the same steps transposed, so both gradients share Winograd's saving.
-"""
-
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jaxkernels._src import arguments, autodiff, blocks, fusion, separable
-from jaxkernels._src.conv import winograd
-from jaxkernels._src.conv.plan import Plan, Tiling
+from jaxkernels._src import arguments, autodiff, blocks, epilogue, fusion, separable
+from jaxkernels._src.conv import passes
+from jaxkernels._src.conv import plan as plans
+from jaxkernels._src.conv.plan import Plan
 from jaxkernels._src.conv_spec import ConvSpec
-from jaxkernels._src.taps import Taps
 
 
-def convolve(spec: ConvSpec, plan: Plan, x: jax.Array, weight: jax.Array) -> jax.Array:
-    """The wide sums of a channels-last convolution."""
-    return autodiff.with_gradient(
-        functools.partial(_forward, spec, plan), functools.partial(_backward, spec, plan), x, weight
+def forward(spec: ConvSpec, x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
+    """The sums of a channels-last convolution, in the wide type of `weight`."""
+    sums: jax.Array = _sweep(spec, x, weight, bias=bias)[0]
+    return sums
+
+
+def backward(spec: ConvSpec, g: jax.Array, x: jax.Array, weight: jax.Array) -> list[jax.Array]:
+    """The wide gradients of `x` and `weight`."""
+    if any(axis.stride > 1 for axis in spec.axes):
+        (d_weight,) = autodiff.only([1], functools.partial(_sweep, spec), x, weight, g)
+        return [_strided_input_gradient(spec, g, weight), d_weight]
+    # The input's gradient is a convolution of g. Its own weight gradient, for the cotangent x, is
+    # the one we want, so the two share g's transform.
+    reverse = dataclasses.replace(
+        spec,
+        axes=tuple(axis.reversed for axis in spec.axes),
+        in_channels=spec.out_channels,
+        out_channels=spec.in_channels,
     )
+    dx, d_weight = _sweep(reverse, g, reversed_weight(spec, weight), x)
+    return [dx, reversed_weight(spec, d_weight)]
 
 
-def _forward(spec: ConvSpec, plan: Plan, x: jax.Array, weight: jax.Array) -> jax.Array:
-    matrices = _weight_matrices(spec, plan, weight)
-
-    def step(y: jax.Array, block: blocks.Block) -> jax.Array:
-        return block.write(y, _block(spec, plan, _window(plan, block, x), matrices))
-
-    y = jnp.zeros_like(x, matrices.dtype, shape=(x.shape[0], *spec.outs, spec.out_channels))
-    return blocks.loop(step, y, spec.outs, [t.out for t in plan])
+def reversed_weight(spec: ConvSpec, weight: jax.Array) -> jax.Array:
+    """Flips the taps, and swaps each group's inputs and outputs."""
+    rank = len(spec.axes)
+    grouped = jnp.flip(weight, range(rank)).reshape(*weight.shape[:-1], spec.groups, -1)
+    return lax.collapse(grouped.swapaxes(-1, -3), rank + 1)
 
 
-def _backward(
-    spec: ConvSpec, plan: Plan, g: jax.Array, x: jax.Array, weight: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    matrices, to_weight = jax.vjp(functools.partial(_weight_matrices, spec, plan), weight)
-    # Windows are added whole, into an array with room for their padding.
-    reach = [(t.axis.out - t.out) * t.axis.stride + t.span for t in plan]
-
-    def step(sums: Any, block: blocks.Block) -> tuple[jax.Array, jax.Array]:
-        _, pull = jax.vjp(functools.partial(_block, spec, plan), _window(plan, block, x), matrices)
-        d_window, d_matrices = pull(fusion.isolated(lambda g, b: b.once(b.read(g)), g, block))
-        starts = [start * t.axis.stride for start, t in zip(block.starts, plan, strict=True)]
-        place = blocks.Block(tuple(t.span for t in plan), starts, block.repeats)
-        d_window += fusion.isolated(lambda dx, b: b.read(dx), sums[0], place)
-        return place.write(sums[0], d_window), sums[1] + d_matrices
-
-    padded = jnp.zeros_like(g, shape=(x.shape[0], *reach, spec.in_channels))
-    padded, d_matrices = blocks.loop(
-        step, (padded, jnp.zeros_like(matrices)), spec.outs, [t.out for t in plan]
-    )
-    return _unpad(plan, padded).astype(x.dtype), to_weight(d_matrices)[0]
-
-
-def _unpad(plan: Plan, padded: jax.Array) -> jax.Array:
-    for axis, t in enumerate(plan, start=1):
-        index = np.arange(t.axis.size) + t.axis.low
-        real = (index >= 0) & (index < min(padded.shape[axis], t.axis.stop + t.axis.low))
-        padded = separable.take_or_zero(padded, axis, index, real)
-    return padded
-
-
-def _window(plan: Plan, block: blocks.Block, x: jax.Array) -> jax.Array:
-    """The inputs of a block, widened, with their padding."""
-
-    def read(x: jax.Array, starts: Sequence[jax.Array]) -> jax.Array:
-        for axis, (t, start) in enumerate(zip(plan, starts, strict=True), start=1):
-            index = start * t.axis.stride - t.axis.low + jnp.arange(t.span, dtype=jnp.int32)
-            x = separable.take_or_zero(x, axis, index, (index >= 0) & (index < t.axis.stop))
-        return x.astype(arguments.accumulator(x.dtype))
-
-    return fusion.isolated(read, x, block.starts)
-
-
-def _weight_matrices(spec: ConvSpec, plan: Plan, weight: jax.Array) -> jax.Array:
-    """`(groups * points, taps * in/groups, out/groups)`, with the last axis's points first."""
-    rank = len(plan)
-    u = weight.astype(arguments.accumulator(weight.dtype))
-    u = jnp.moveaxis(u.reshape(*u.shape[:-1], spec.groups, -1), -2, 0)
-    for i, t in enumerate(plan):
-        if t.tile > 1:
-            taps = _banded(winograd.transforms(t.tile).weight, 1, 1, 3)
-            u = _spread(u, taps, t.points, axis=i - rank - 2, to=1)
-    return u.reshape(-1, math.prod(u.shape[-rank - 2 : -1]), u.shape[-1])
-
-
-def _block(spec: ConvSpec, plan: Plan, window: jax.Array, matrices: jax.Array) -> jax.Array:
-    """The convolution of one window, with no padding."""
-    rank, batch = len(plan), window.shape[0]
-    tiled = [(i - rank - 1, t) for i, t in enumerate(plan) if t.tile > 1]
-    v = window.reshape(*window.shape[:-1], spec.groups, window.shape[-1] // spec.groups)
-    v = jnp.moveaxis(v, -2, 0)
-    for axis, t in tiled:
-        taps = _banded(winograd.transforms(t.tile).input, t.tiles, t.tile, t.span)
-        v = _spread(v, taps, t.points, axis, to=1)
-    v = _unfold(plan, v)
-
+def _sweep(
+    spec: ConvSpec,
+    x: jax.Array,
+    weight: jax.Array,
+    cotangent: jax.Array | None = None,
+    bias: jax.Array | None = None,
+) -> Any:
+    """The sums, and with a `cotangent` the weight's gradient."""
+    batch, plan = x.shape[0], plans.choose(spec, blocks.known_batch(x))
+    points = [t.points for t in plan if t.tile > 1]
     tiles = [t.tiles for t in plan]
-    v = v.reshape(len(matrices), batch, math.prod(tiles), matrices.shape[1])
-    m = jnp.einsum("pntk,pko->pnto", v, matrices, precision=spec.precision)
-    m = m.reshape(spec.groups, *(t.points for _, t in reversed(tiled)), batch, *tiles, m.shape[-1])
+    rows = (math.prod(points), batch * math.prod(tiles))
+    # As an image, the weight has no batch, and its two channel axes are one.
+    transformed = passes.spread(plan, "weight", lax.collapse(weight, len(plan)))
+    matrices = transformed.reshape(rows[0], -1, *weight.shape[-2:])
 
-    for axis, t in reversed(tiled):
-        taps = _banded(winograd.transforms(t.tile).output.T, t.tiles, t.tile, t.out)
-        m = _collect(m, taps, t.points, axis, source=1)
-    return jnp.moveaxis(m, 0, -2).reshape(*m.shape[1:-1], spec.out_channels)
+    def step(sums: Any, block: blocks.Block) -> Any:
+        y, d_matrices = sums
+        starts = [s * t.axis.stride - t.axis.low for s, t in zip(block.starts, plan, strict=True)]
+        window = _read(x, starts, [t.span for t in plan], [(0, t.axis.stop) for t in plan])
+        columns = passes.unfold(plan, passes.spread(plan, "input", window))
+        products = _multiply(spec, rows, columns, matrices)
+        part = passes.collect(plan, "output", products, (*points, batch, *tiles, y.shape[-1]))
+        y = block.write(y, epilogue.add_bias(part[:, *(slice(t.out) for t in plan)], bias))
+        if cotangent is not None:
+            g = passes.spread(plan, "output", _read_once(plan, block, cotangent))
+            d_matrices += _matrix_gradient(spec, rows, columns, g)
+        return y, d_matrices
 
-
-def _banded(matrix: Any, tiles: int, step: int, size: int) -> Taps:
-    """Applies `matrix` at `tiles` places, `step` apart. Output `p * tiles + t` is row `p` at `t`."""
-    row, tile, column = np.ogrid[: len(matrix), :tiles, : matrix.shape[1]]
-    index = tile * step + column
-    values = matrix[:, None] * (index < size)
-    shape = (len(matrix) * tiles, size)
-    return Taps.from_entries(shape, row * tiles + tile, np.minimum(index, size - 1), values)
-
-
-def _spread_pass(x: jax.Array, taps: Taps, rows: int, axis: int, to: int) -> jax.Array:
-    axis %= x.ndim
-    y = separable.weighted_sum(x, {axis: taps})
-    y = y.reshape(*y.shape[:axis], rows, taps.out // rows, *y.shape[axis + 1 :])
-    return jnp.moveaxis(y, axis, to)
-
-
-def _collect_pass(y: jax.Array, taps: Taps, axis: int, source: int) -> jax.Array:
-    axis %= y.ndim - 1
-    y = lax.collapse(jnp.moveaxis(y, source, axis), axis, axis + 2)
-    return separable.weighted_sum(y, {axis: taps.transposed})
+    y = jnp.zeros_like(x, weight.dtype, shape=(batch, *spec.outs, spec.out_channels))
+    gradient_shape = (rows[0], spec.groups, spec.out_channels // spec.groups, *matrices.shape[1:3])
+    start = y, None if cotangent is None else jnp.zeros_like(matrices, shape=gradient_shape)
+    y, d_matrices = blocks.loop(step, start, spec.outs, [t.out for t in plan])
+    if d_matrices is None:
+        return y, None
+    d_matrices = d_matrices.transpose(0, 3, 4, 1, 2)
+    return y, passes.collect(plan, "weight", d_matrices, transformed.shape).reshape(weight.shape)
 
 
-def _passes(taps: Taps, rows: int, axis: int, other: int) -> list[Callable[..., jax.Array]]:
-    return [
-        functools.partial(fusion.isolated, lambda x: _spread_pass(x, taps, rows, axis, other)),
-        functools.partial(fusion.isolated, lambda y: _collect_pass(y, taps, axis, other)),
-    ]
+def _read(
+    x: jax.Array, starts: Sequence[Any], sizes: Sequence[int], bounds: Sequence[Any]
+) -> jax.Array:
+    """A box of `x`, widened, with zeros outside each axis's `bounds`."""
+    wide = arguments.accumulator(x.dtype)
+    known = not any(isinstance(start, jax.Array) for start in starts)
+    whole = [(0, size) for size in x.shape[1:-1]]
+    if known and list(zip(starts, sizes, strict=True)) == list(bounds) == whole:
+        return x.astype(wide)
+
+    def read(x: jax.Array, starts: Sequence[Any], bounds: Sequence[Any]) -> jax.Array:
+        for axis, (start, size, (low, high)) in enumerate(
+            zip(starts, sizes, bounds, strict=True), 1
+        ):
+            index = start + jnp.arange(size, dtype=jnp.int32)
+            x = separable.take_or_zero(x, axis, index, (index >= low) & (index < high))
+        return x.astype(wide)
+
+    return fusion.isolated(read, x, *jax.tree.map(jnp.int32, (starts, bounds)))
 
 
-def _spread(x: jax.Array, taps: Taps, rows: int, axis: int, to: int) -> jax.Array:
-    """Leaves tiles on `axis`, and puts the `rows` of a banded matrix on a new axis `to`."""
-    spread, collect = _passes(taps, rows, axis, to)
-    return autodiff.linear(spread, collect, x)
+def _read_once(plan: Plan, block: blocks.Block, g: jax.Array) -> jax.Array:
+    """A block of a cotangent in whole tiles, less what earlier blocks have covered."""
+    fresh = [start + repeat for start, repeat in zip(block.starts, block.repeats, strict=True)]
+    bounds = list(zip(fresh, g.shape[1:-1], strict=True))
+    return _read(g, block.starts, [t.tile * t.tiles for t in plan], bounds)
 
 
-def _collect(y: jax.Array, taps: Taps, rows: int, axis: int, source: int) -> jax.Array:
-    """The transpose of `_spread`."""
-    spread, collect = _passes(taps, rows, axis, source)
-    return autodiff.linear(collect, spread, y)
+def _grouped(spec: ConvSpec, rows: Sequence[Any], array: jax.Array, channels: int) -> jax.Array:
+    """`(points, N * tiles, taps, groups, channels / groups)`."""
+    taps = array.size // (math.prod(rows) * channels)
+    return array.reshape(*rows, taps, spec.groups, channels // spec.groups)
 
 
-def _unfold(plan: Plan, v: jax.Array) -> jax.Array:
-    """Puts the taps of the direct axes before the channels, in one pass."""
-    rank = len(plan)
-    direct = [
-        (v.ndim - 1 - rank + i, t) for i, t in enumerate(plan) if t.tile == 1 and t.span > t.tiles
-    ]
-    if not direct:
-        return v
+def _multiply(
+    spec: ConvSpec, rows: Sequence[Any], columns: jax.Array, matrices: jax.Array
+) -> jax.Array:
+    """`(points, N * tiles, out)`, or with the groups on an axis of their own."""
+    points, taps, depth, _ = matrices.shape
+    if spec.groups == 1:
+        flat = columns.reshape(*rows, taps * depth), lax.collapse(matrices, 1, 3)
+        return jnp.einsum("ptk,pko->pto", *flat, precision=spec.precision)
 
-    def selection(t: Tiling) -> Taps:
-        return _banded(np.eye(t.axis.span)[:: t.axis.dilation], t.tiles, t.axis.stride, t.span)
+    def operands(columns: jax.Array, matrices: jax.Array) -> tuple[jax.Array, jax.Array]:
+        weights = matrices.reshape(points, taps, depth, spec.groups, -1)
+        return _grouped(spec, rows, columns, spec.in_channels), weights
 
-    def unfold(v: jax.Array) -> jax.Array:
-        for axis, t in direct:
-            v = _spread_pass(v, selection(t), t.taps, axis, -2)
-        return v
+    def unrolled(*arrays: jax.Array) -> jax.Array:
+        v, u = operands(*arrays)
+        pairs = ((k, c) for k in range(taps) for c in range(depth))
+        return passes.total(v[:, :, k, :, c, None] * u[:, None, k, c] for k, c in pairs)
 
-    def fold(v: jax.Array) -> jax.Array:
-        for axis, t in reversed(direct):
-            v = _passes(selection(t), t.taps, axis, -2)[1](v)
-        return v
+    if taps * depth <= plans.MAX_UNROLLED_DEPTH:
+        return fusion.isolated(unrolled, columns, matrices)
+    return jnp.einsum("ptkgc,pkcgo->ptgo", *operands(columns, matrices), precision=spec.precision)
 
-    return autodiff.linear(functools.partial(fusion.isolated, unfold), fold, v)
+
+def _matrix_gradient(
+    spec: ConvSpec, rows: Sequence[Any], columns: jax.Array, g: jax.Array
+) -> jax.Array:
+    """`(points, groups, out/groups, taps, in/groups)`: XLA then transposes `g`, the smaller."""
+    v = _grouped(spec, rows, columns, spec.in_channels)
+    g = g.reshape(*rows, spec.groups, spec.out_channels // spec.groups)
+    return jnp.einsum("ptgo,ptkgc->pgokc", g, v, precision=spec.precision)
+
+
+def _strided_input_gradient(spec: ConvSpec, g: jax.Array, weight: jax.Array) -> jax.Array:
+    """Multiplies each output's cotangent by every tap, and adds the products where they belong."""
+    batch = g.shape[0]
+    plan = plans.blocked(spec, blocks.known_batch(g), (1,) * len(spec.axes))
+    taps = weight.reshape(-1, weight.shape[-2], spec.groups, spec.out_channels // spec.groups)
+    matrix = taps.reshape(-1, spec.out_channels).T
+
+    def cells(t: plans.Tiling, outputs: int) -> int:
+        return (outputs - 1 + -(-t.axis.span // t.axis.stride)) * t.axis.stride
+
+    def step(padded: jax.Array, block: blocks.Block) -> jax.Array:
+        part = _read_once(plan, block, g).reshape(batch * math.prod(block.sizes), *taps.shape[2:])
+        if spec.groups == 1:
+            columns = jnp.dot(part[:, 0], matrix, precision=spec.precision)
+        else:
+            columns = jnp.einsum("tgo,kcgo->tkgc", part, taps, precision=spec.precision)
+        window = passes.fold(plan, batch, spec.in_channels, columns)
+        if window.shape == padded.shape:
+            return window
+        starts = [start * t.axis.stride for start, t in zip(block.starts, plan, strict=True)]
+        place = blocks.Block(window.shape[1:-1], starts, block.repeats)
+        return place.write(padded, window + fusion.isolated(blocks.Block.read, place, padded))
+
+    shape = (batch, *(cells(t, t.axis.out) for t in plan), spec.in_channels)
+    padded = blocks.loop(step, jnp.zeros_like(g, shape=shape), spec.outs, [t.out for t in plan])
+    for i, axis in enumerate(spec.axes, start=1):
+        index = jnp.arange(axis.size, dtype=jnp.int32) + axis.low
+        if axis.low or axis.size != padded.shape[i]:
+            padded = separable.take_or_zero(padded, i, index, (index >= 0) & (index < axis.reach))
+    return padded

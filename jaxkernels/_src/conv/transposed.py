@@ -7,21 +7,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkernels._src import arguments, autodiff
-from jaxkernels._src.conv import cpu, xla
+from jaxkernels._src.conv import blocked, cpu, xla
 from jaxkernels._src.conv_spec import ConvSpec
 
 
 def portable(spec: ConvSpec, x: jax.Array, weight: jax.Array) -> jax.Array:
     """The wide sums, from `lhs_dilation`, whose zeros accelerators skip."""
     rank = len(spec.axes)
-    grouped = jnp.flip(weight, range(rank)).reshape(*weight.shape[:-1], spec.groups, -1)
     edges = [(a.span - 1 - a.low, a.span - 1 - a.overhang) for a in spec.axes]
     least = [int(xla.trips_xla(axis)) for axis in spec.axes]
     pads = [(max(low, n), max(high, n)) for (low, high), n in zip(edges, least, strict=True)]
     spatial = "DHW"[-rank:]
     sums = lax.conv_general_dilated(
         x,
-        lax.collapse(grouped.swapaxes(-1, -3), rank + 1),
+        blocked.reversed_weight(spec, weight),
         [1] * rank,
         pads,
         lhs_dilation=[axis.stride for axis in spec.axes],

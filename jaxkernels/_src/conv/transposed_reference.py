@@ -57,5 +57,5 @@ def _spread(spec: ConvSpec, x: Array, weight: Array, bias: Array | None) -> Floa
             sources.append(np.flatnonzero((target >= 0) & (target < axis.size)))
             targets.append(target[sources[-1]])
         values = numpy_float64.mix_channels(image[:, *np.ix_(*sources)], weights[tap].T)
-        sums[:, *np.ix_(*targets)] += values
+        sums[np.ix_(np.arange(len(image)), *targets)] += values
     return numpy_float64.conv_result(spec, sums, bias, 0)

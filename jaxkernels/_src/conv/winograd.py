@@ -13,7 +13,7 @@ TILES = tuple(_POINTS)
 
 
 class Transforms(NamedTuple):
-    """`y = output @ ((weight @ w) * (input @ x))`."""
+    """`y = output.T @ ((weight @ w) * (input @ x))`."""
 
     input: npt.NDArray[np.float64]
     weight: npt.NDArray[np.float64]
@@ -30,4 +30,4 @@ def transforms(tile: int) -> Transforms:
     interpolation = np.linalg.inv(evaluation(tile + 2)).T
     interpolation[abs(interpolation) < 1e-12] = 0
     scale = abs(interpolation).max(axis=1, keepdims=True)
-    return Transforms(interpolation / scale, evaluation(3) * scale, evaluation(tile).T)
+    return Transforms(interpolation / scale, evaluation(3) * scale, evaluation(tile))

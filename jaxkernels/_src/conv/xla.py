@@ -3,7 +3,7 @@
 import jax
 from jax import lax
 
-from jaxkernels._src import arguments
+from jaxkernels._src import arguments, epilogue
 from jaxkernels._src.conv_spec import ConvSpec
 from jaxkernels._src.windows import Sliding
 
@@ -16,7 +16,7 @@ def trips_xla(axis: Sliding) -> bool:
     return axis.kernel == axis.stride == 2 and axis.low > 0
 
 
-def convolve(spec: ConvSpec, x: jax.Array, weight: jax.Array) -> jax.Array:
+def convolve(spec: ConvSpec, x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
     """The wide sums of a channels-last convolution."""
     if any(axis.low < 0 or axis.high < 0 or trips_xla(axis) for axis in spec.axes):
         # Padding before cropping, so that a crop may be longer than the input.
@@ -27,7 +27,7 @@ def convolve(spec: ConvSpec, x: jax.Array, weight: jax.Array) -> jax.Array:
     else:
         padding = [(axis.low, axis.high) for axis in spec.axes]
     spatial = "DHW"[-len(spec.axes) :]
-    return lax.conv_general_dilated(
+    sums = lax.conv_general_dilated(
         x,
         weight,
         [axis.stride for axis in spec.axes],
@@ -38,3 +38,4 @@ def convolve(spec: ConvSpec, x: jax.Array, weight: jax.Array) -> jax.Array:
         precision=spec.precision,
         preferred_element_type=arguments.accumulator(x.dtype),
     )
+    return epilogue.add_bias(sums, bias)

@@ -3,6 +3,7 @@
 Output pixels are flat. Samples, or columns, are `(N, pixels, taps, offset groups, channels)`.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -11,6 +12,9 @@ import numpy as np
 
 from jaxkernels._src import arguments, sampling
 from jaxkernels._src.deform_conv.spec import DeformSpec
+
+# On CPU, a sum over the axis of taps took 220 ms where the unrolled one takes 2.3.
+_MAX_UNROLLED_TAPS = 49
 
 
 def grid(spec: DeformSpec) -> sampling.Grid:
@@ -49,8 +53,10 @@ def mix(spec: DeformSpec, columns: jax.Array, weight: jax.Array) -> jax.Array:
     if conv.groups == 1:
         columns = columns.reshape(*columns.shape[:2], spec.taps * channels)
         return jnp.dot(columns, weight.reshape(-1, conv.out_channels), precision=conv.precision)
-    if channels == 1:
-        sums = (columns * weight[None, None, :, 0]).sum(axis=2)
+    if channels == 1 and spec.taps <= _MAX_UNROLLED_TAPS:
+        repeated = jnp.repeat(columns[..., 0], weight.shape[-1], axis=-1)
+        taps = zip(jnp.unstack(repeated, axis=2), weight.reshape(spec.taps, 1, 1, -1), strict=True)
+        sums: jax.Array = functools.reduce(jnp.add, (values * factors for values, factors in taps))
     else:
         sums = jnp.einsum("nptgc,tcgo->npgo", columns, weight, precision=conv.precision)
     return sums.reshape(*columns.shape[:2], conv.out_channels)

@@ -9,9 +9,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxkernels._src import arguments, autodiff, blocks, fusion
+from jaxkernels._src import arguments, autodiff, blocks, fusion, sampling
 from jaxkernels._src.deform_conv import columns, xla
 from jaxkernels._src.deform_conv.spec import DeformSpec
 
@@ -47,10 +46,11 @@ def _forward(spec: DeformSpec, x: jax.Array, weight: jax.Array, *fields: jax.Arr
     grid = columns.grid(spec)
     rows = grid.rows(x)
 
+    def sample(rows: jax.Array, block: blocks.Block, *fields: jax.Array) -> jax.Array:
+        return grid.sample(rows, *_locate(spec, x.dtype, block, *map(block.read, fields)))
+
     def step(y: jax.Array, block: blocks.Block) -> jax.Array:
-        parts = fusion.isolated(lambda b, *f: [b.read(a) for a in f], block, *fields)
-        places = fusion.isolated(functools.partial(_locate, spec, x.dtype), block, *parts)
-        samples = fusion.isolated(grid.sample, rows, *places)
+        samples = fusion.isolated(sample, rows, block, *fields)
         return block.write(y, columns.mix(spec, samples, weight))
 
     y = jnp.zeros_like(x, shape=(x.shape[0], spec.pixels, spec.conv.out_channels))
@@ -64,20 +64,13 @@ def _backward(
     rows = grid.rows(x)
 
     def weight_gradients(rows: jax.Array, first: jax.Array, d_samples: jax.Array) -> Any:
-        # One reduction for all corners is fused with its gathers; separate ones are not.
-        products = [corner * d_samples for corner in grid.read_corners(rows, first)]
-        return lax.reduce(
-            products,
-            [x.dtype.type(0)] * len(products),
-            lambda left, right: [a + b for a, b in zip(left, right, strict=True)],
-            [d_samples.ndim - 1],
-        )
+        return sampling.weight_gradients(grid.read_corners(rows, first), d_samples)
 
     def field_gradients(block: blocks.Block, d_weights: Any, *parts: jax.Array) -> Any:
         locate = functools.partial(_locate, spec, x.dtype, block)
         return jax.vjp(locate, *parts, has_aux=True)[1](d_weights)
 
-    def step(sums: Sequence[jax.Array], block: blocks.Block) -> Sequence[jax.Array]:
+    def step(sums: list[jax.Array], block: blocks.Block) -> list[jax.Array]:
         d_rows, d_weight, *d_fields = sums
         cotangent, *parts = fusion.isolated(lambda b, *f: [b.read(a) for a in f], block, g, *fields)
         weights, first = fusion.isolated(functools.partial(_locate, spec, x.dtype), block, *parts)

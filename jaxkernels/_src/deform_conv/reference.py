@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -69,8 +70,8 @@ def _convolve(
     image, weights = numpy_float64.conv_operands(conv, x, weight)
     shape = (len(image), *conv.outs, spec.offset_groups, *conv.kernel)
     channel_axis = 1 if conv.channels_first else -1
-    offsets = np.moveaxis(widen(offset), channel_axis, -1).reshape(*shape, len(conv.axes))
-    factors = np.ones(shape) if mask is None else np.moveaxis(widen(mask), channel_axis, -1)
+    offsets: Any = np.moveaxis(widen(offset), channel_axis, -1).reshape(*shape, len(conv.axes))
+    factors: Any = np.ones(shape) if mask is None else np.moveaxis(widen(mask), channel_axis, -1)
     starts = np.ix_(*(np.arange(axis.out) * axis.stride - axis.low for axis in conv.axes))
 
     sums = np.zeros((len(image), *conv.outs, conv.out_channels))
@@ -81,14 +82,14 @@ def _convolve(
                 starts[i] + tap[i] * axis.dilation + offsets[..., group, *tap, i]
                 for i, axis in enumerate(conv.axes)
             ]
-            factor = factors.reshape(shape)[..., group, *tap, None]
+            factor = factors.reshape(shape)[..., group, *tap][..., None]
             samples.append(factor * _multilinear(planes, positions))
         sums += numpy_float64.mix_channels(np.concatenate(samples, axis=-1), weights[tap])
     return numpy_float64.conv_result(conv, sums, bias, negative_slope)
 
 
 def _multilinear(image: Float64, positions: Sequence[Float64]) -> Float64:
-    batch = np.indices(positions[0].shape, sparse=True)[0]
+    batch = np.arange(len(image)).reshape(-1, *[1] * len(positions))
     values = np.zeros((*positions[0].shape, image.shape[-1]))
     for corner in itertools.product(*((np.floor(p), np.floor(p) + 1) for p in positions)):
         inside = np.all(

@@ -50,6 +50,7 @@ def max_unpool(
     values, places = (np.moveaxis(a, channel, 1) for a in (widen(x), np.asarray(indices)))
     y = np.zeros((*values.shape[:2], math.prod(spec.outs)))
     for element in np.ndindex(values.shape[2:]):
-        image, plane = np.nonzero(places[..., *element] >= 0)
-        y[image, plane, places[image, plane, *element]] = values[image, plane, *element]
+        value, place = values[..., *element], places[..., *element]
+        image, plane = np.nonzero(place >= 0)
+        y[image, plane, place[image, plane]] = value[image, plane]
     return np.moveaxis(y.reshape(*y.shape[:2], *spec.outs), 1, channel)

@@ -1,4 +1,4 @@
-"""The kernel of `max_unpool`."""
+"""The kernel of `max_unpool`. Each image is one flat array, which XLA scatters into fastest."""
 
 import math
 
@@ -12,46 +12,46 @@ from jaxkernels._src.pool.spec import AdaptiveSpec
 
 
 def place(spec: AdaptiveSpec, x: jax.Array, indices: jax.Array) -> jax.Array:
-    first, *_ = axes = data_format.spatial_axes(x.ndim, spec.channels_first)
-    size = math.prod(spec.outs)
-    shape = (*x.shape[:first], *spec.outs, *x.shape[axes[-1] + 1 :])
-    if not x.size:
+    axes = data_format.spatial_axes(x.ndim, spec.channels_first)
+    shape = (*x.shape[: axes[0]], *spec.outs, *x.shape[axes[-1] + 1 :])
+    if 0 in x.shape:
         return jnp.zeros_like(x, shape=shape)
-    x, indices = (lax.collapse(array, first, axes[-1] + 1) for array in (x, indices))
-    inside = (indices >= 0) & (indices <= min(size - 1, jnp.iinfo(indices.dtype).max))
-    indices = jnp.where(inside, indices.astype(jnp.int32), winners.NONE)
+    pixels, channel_axis = math.prod(spec.outs), 1 if spec.channels_first else x.ndim - 1
+    inside = (indices >= 0) & (indices <= min(pixels - 1, jnp.iinfo(indices.dtype).max))
+    pixel, channel = (
+        indices.astype(jnp.int32),
+        lax.broadcasted_iota(jnp.int32, x.shape, channel_axis),
+    )
+    flat = channel * pixels + pixel if spec.channels_first else pixel * x.shape[-1] + channel
+    targets = lax.collapse(jnp.where(inside, flat, winners.NONE), 1)
 
-    def scatter(values: jax.Array, indices: jax.Array, combine: str) -> jax.Array:
-        def plane(values: jax.Array, indices: jax.Array) -> jax.Array:
-            places = jnp.zeros_like(values, shape=(size,)).at[indices]
+    def scatter(values: jax.Array, targets: jax.Array, combine: str) -> jax.Array:
+        def image(values: jax.Array, targets: jax.Array) -> jax.Array:
+            places = jnp.zeros_like(values, shape=(math.prod(shape[1:]),)).at[targets]
             result: jax.Array = getattr(places, combine)(
                 values, mode="drop", wrap_negative_indices=False
             )
             return result
 
-        channel = 0 if spec.channels_first else 1
-        return jax.vmap(jax.vmap(plane, channel, channel))(values, indices)
+        return jax.vmap(image)(values, targets)
 
-    def numbers(indices: jax.Array) -> jax.Array:
-        """Each element's position, from 1."""
-        return jnp.ones_like(indices) + winners.positions(indices.shape, [first])
+    def keep_last(values: jax.Array, targets: jax.Array) -> jax.Array:
+        numbers = jnp.ones_like(targets) + winners.positions(targets.shape, [1])
+        last = winners.follow(scatter(numbers, targets, "max"), targets, [1])
+        return jnp.where(last == numbers, values, 0)
 
-    def keep_last(values: jax.Array, indices: jax.Array) -> jax.Array:
-        last = scatter(numbers(indices), indices, "max")
-        return jnp.where(winners.follow(last, indices, [first]) == numbers(indices), values, 0)
-
-    def forward(x: jax.Array, indices: jax.Array) -> jax.Array:
+    def forward(x: jax.Array, targets: jax.Array) -> jax.Array:
         # Only the CPU scatters in order.
         return dispatch.by_platform(
             x,
-            indices,
-            cpu=lambda x, indices: scatter(x, indices, "set"),
-            default=lambda x, indices: scatter(keep_last(x, indices), indices, "add"),
+            targets,
+            cpu=lambda x, targets: scatter(x, targets, "set"),
+            default=lambda x, targets: scatter(keep_last(x, targets), targets, "add"),
         )
 
-    def backward(g: jax.Array, indices: jax.Array) -> jax.Array:
-        return keep_last(winners.follow(g, indices, [first]), indices)
+    def backward(g: jax.Array, targets: jax.Array) -> jax.Array:
+        return keep_last(winners.follow(g, targets, [1]), targets)
 
     if jnp.issubdtype(x.dtype, jnp.floating):
-        return autodiff.linear(forward, backward, x, indices).reshape(shape)
-    return forward(x, indices).reshape(shape)
+        return autodiff.linear(forward, backward, lax.collapse(x, 1), targets).reshape(shape)
+    return forward(lax.collapse(x, 1), targets).reshape(shape)

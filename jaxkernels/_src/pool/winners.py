@@ -95,7 +95,11 @@ def _flat(x: jax.Array, axes: Sequence[int]) -> jax.Array:
 
 def follow(x: jax.Array, winners: jax.Array, axes: Sequence[int]) -> jax.Array:
     taken = jnp.take_along_axis(
-        _flat(x, axes), _flat(winners, axes), axes[0], mode="fill", fill_value=0
+        _flat(x, axes),
+        _flat(winners, axes),
+        axes[0],
+        mode="fill",
+        fill_value=0,
     )
     return taken.reshape(winners.shape)
 

@@ -96,12 +96,16 @@ def global_max_pool(x: jax.Array, axes: Sequence[int]) -> jax.Array:
         return jnp.where(jnp.isnan(magnitude), magnitude.astype(x.dtype), y)
 
     places = functools.partial(winners.positions, x.shape, axes)
+
+    def find(x: jax.Array, y: jax.Array) -> jax.Array:
+        found = winners.candidates(x, y, places())
+        # The CPU reduces floats four times as fast, and float32 holds such positions exactly.
+        if math.prod(x.shape[axis] for axis in axes) <= 1 << 24:
+            found = found.astype(jnp.float32)
+        return found.min(axes, keepdims=True).astype(jnp.int32)
+
     return winners.differentiable(
-        x,
-        axes,
-        maximum,
-        lambda x, y: winners.candidates(x, y, places()).min(axes, keepdims=True),
-        lambda g, found: jnp.where(found == places(), g, 0),
+        x, axes, maximum, find, lambda g, found: jnp.where(found == places(), g, 0)
     )
 
 

@@ -10,8 +10,7 @@ from jaxkernels._src import arguments
 from jaxkernels._src.arguments import Array
 from jaxkernels._src.conv import api as core
 from jaxkernels._src.conv import transposed_api as transposed
-from jaxkernels._src.deform_conv.api import deform_conv2d
-from jaxkernels._src.deform_conv.volume import deform_conv3d
+from jaxkernels._src.deform_conv.api import deform_conv2d, deform_conv3d
 from jaxkernels.compat import _engines
 from jaxkernels.compat.onnx import _attributes
 
