@@ -32,7 +32,7 @@ from jaxkernels.bench._workload import Workload
 _RIVALS = ("pytorch", "onnx_engines")
 
 flags.DEFINE_multi_enum("suite", ["core"], list(suite.SUITES), "Workloads; may be repeated.")
-flags.DEFINE_string("only", "", "Race only the workloads whose names match this expression.")
+flags.DEFINE_string("only", "", "An expression to find in 'SUITE WORKLOAD MODE FORMAT'.")
 flags.DEFINE_multi_enum("mode", ["forward"], ["forward", "train"], "May be repeated.")
 flags.DEFINE_multi_enum(
     "data_format", ["channels_last"], ["channels_last", "channels_first"], "May be repeated."
@@ -164,17 +164,16 @@ def main(argv: Sequence[str]) -> None:
         _reuse_memory()
     jax.config.update("jax_platforms", "cpu")
     rivals = [importlib.import_module(f"benchmarks.rivals.{name}") for name in FLAGS.rivals]
-    chosen = [
-        (group, name)
-        for group in FLAGS.suite
+    races = [
+        (layout, mode, group, name)
+        for layout, mode, group in itertools.product(FLAGS.data_format, FLAGS.mode, FLAGS.suite)
         for name in suite.SUITES[group]
-        if re.search(FLAGS.only, name)
+        if re.search(FLAGS.only, f"{group} {name} {mode} {layout}")
     ]
-    if not chosen:
+    if not races:
         raise app.UsageError(f"--only={FLAGS.only!r} matches no workload of {FLAGS.suite}")
-    races = list(itertools.product(FLAGS.data_format, FLAGS.mode, chosen))
     rows = []
-    for number, (layout, mode, (group, name)) in enumerate(races, start=1):
+    for number, (layout, mode, group, name) in enumerate(races, start=1):
         workload = suite.SUITES[group][name]
         workload = dataclasses.replace(workload, channels_first=layout == "channels_first")
         row = {"workload": name, "suite": group, "mode": mode, "data_format": layout}

@@ -56,6 +56,8 @@ def _spread(spec: ConvSpec, x: Array, weight: Array, bias: Array | None) -> Floa
             target = np.arange(axis.out) * axis.stride + t * axis.dilation - axis.low
             sources.append(np.flatnonzero((target >= 0) & (target < axis.size)))
             targets.append(target[sources[-1]])
-        values = numpy_float64.mix_channels(image[:, *np.ix_(*sources)], weights[tap].T)
+        values = numpy_float64.mix_channels(
+            image[np.ix_(np.arange(len(image)), *sources)], weights[tap].T
+        )
         sums[np.ix_(np.arange(len(image)), *targets)] += values
     return numpy_float64.conv_result(spec, sums, bias, 0)

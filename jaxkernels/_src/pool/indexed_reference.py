@@ -47,7 +47,8 @@ def max_unpool(
     """Reference for `jaxkernels.max_unpool`."""
     spec = unpool_spec.parse(x, indices, size, data_format)
     channel = 1 if spec.channels_first else -1
-    values, places = (np.moveaxis(a, channel, 1) for a in (widen(x), np.asarray(indices)))
+    values = np.moveaxis(widen(x), channel, 1)
+    places = np.moveaxis(np.asarray(indices, np.int64), channel, 1)
     y = np.zeros((*values.shape[:2], math.prod(spec.outs)))
     for element in np.ndindex(values.shape[2:]):
         value, place = values[..., *element], places[..., *element]
