@@ -56,7 +56,8 @@ def _sample(implementation, arrays):
     convolve = functools.partial(
         jk.deform_conv2d, precision="highest", implementation=implementation
     )
-    return support.value_and_gradients(convolve, arrays, jnp.ones_like(arrays["x"]))
+    y, pull = jax.vjp(lambda arrays: convolve(**arrays), arrays)
+    return y, pull(jnp.ones_like(y))[0]
 
 
 class Suite(support.TestCase):
