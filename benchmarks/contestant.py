@@ -1,9 +1,11 @@
-"""What every library's entry in the race looks like."""
+"""What every library's entry in a race looks like, and how entries are compared."""
 
 import dataclasses
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import numpy.typing as npt
 
 from jaxkernels._src import arguments
@@ -48,3 +50,30 @@ class Contestant:
     name: str
     run: Callable[[], Any]
     results: Callable[[Any], dict[str, Any]]
+
+
+def check_agreement(
+    field: Sequence[Contestant], allowed: Callable[[str], float]
+) -> dict[str, float]:
+    """Each contestant's distance from the first. A race between different results would be void.
+
+    Runs each contestant once. `allowed` gives the limit for a result, from its name.
+    """
+    ours = field[0].results(field[0].run())
+    distances = {}
+    for entry in field[1:]:
+        theirs = entry.results(entry.run())
+        found = {key: _distance(theirs[key], ours[key]) for key in ours}
+        for key, distance in found.items():
+            if not distance <= allowed(key):
+                raise AssertionError(f"{entry.name}'s {key} differs from ours by {distance:.1e}")
+        distances[entry.name] = max(found.values())
+    return distances
+
+
+def _distance(theirs: Any, ours: Any) -> float:
+    """In norm, because a rounding may move a sample across a pixel, and its gradient with it."""
+    theirs, ours = (np.asarray(array, np.float32) for array in (theirs, ours))
+    if theirs.shape != ours.shape:
+        return math.inf
+    return float(np.abs(theirs - ours).sum(dtype=np.float64) / np.abs(ours).sum(dtype=np.float64))

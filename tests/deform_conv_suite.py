@@ -17,7 +17,7 @@ _KERNELS_AND_OPTIONS = [
     ((2, 3), {"stride": (2, 1), "padding": ((0, 2), (1, 0))}),
     ((3, 2), {"dilation": (1, 2), "padding": "SAME_LOWER"}),
     ((2, 2), {"stride": (1, 2), "padding": ((-1, 1), (2, -2))}),
-    (_SIZE, {}),
+    (None, {}),  # As large as the image.
 ]
 # Input channels, output channels, weight groups and offset groups.
 _CHANNELS = [(4, 3, 1, 1), (6, 4, 2, 3), (6, 3, 3, 2), (4, 8, 4, 4), (1, 1, 1, 1), (8, 5, 1, 2)]
@@ -65,6 +65,8 @@ class Suite(support.TestCase):
 
     implementation = None
     form = "automatic"
+    has_float64 = True
+    size = _SIZE
 
     def setUp(self):
         super().setUp()
@@ -110,10 +112,14 @@ class Suite(support.TestCase):
     def test_values_and_gradients(
         self, geometry, channels, dtypes, data_format, omitted, activation, batch
     ):
+        if not self.has_float64:
+            dtypes = [dtype.replace("float64", "float32") for dtype in dtypes]
         self.enable(*dtypes)
         arrays = inputs(
-            *geometry,
+            geometry[0] or self.size,
+            geometry[1],
             channels,
+            size=self.size,
             batch=batch,
             dtype=dtypes[0],
             field_dtype=dtypes[1],
@@ -167,7 +173,7 @@ class Suite(support.TestCase):
         self.check(arrays, padding=2, gradients=False)
 
     def test_forward_mode(self):
-        arrays = inputs((2, 2))
+        arrays = inputs((2, 2), size=self.size)
         tangents = {name: support.random(a.shape, seed=5) for name, a in arrays.items()}
         jvp = jax.jit(functools.partial(jax.jvp, lambda arrays: self.convolve(**arrays)))
         expected = support.directional_derivative(jk.reference.deform_conv2d, arrays, tangents)

@@ -16,7 +16,7 @@ import support
 from absl.testing import absltest, parameterized
 
 import jaxkernels as jk
-from jaxkernels._src import indexing, launch, triton
+from jaxkernels._src import gpu_launch, indexing, triton
 from jaxkernels._src.deform_conv import gpu_kernels
 
 _on_gpu = unittest.skipUnless(
@@ -224,10 +224,13 @@ class RefusalTest(support.TestCase):
 
     @parameterized.parameters("deform_conv2d", "max_pool", "avg_pool")
     def test_a_platform_without_a_kernel(self, name):
-        reason = "needs an NVIDIA GPU.* cpu" if triton.installed() else "no Triton backend"
+        function, arrays = _call(name, "pallas")
         with jax.default_device(jax.devices("cpu")[0]):
-            self.assert_not_implemented(reason, *_call(name, "pallas"))
-        self.assert_not_implemented("no TPU kernel", *_call(name, "interpret_tpu"))
+            for call in (function, jax.jit(jax.grad(lambda a: function(a).sum()))):
+                self.assert_not_implemented("needs an NVIDIA GPU.* cpu", call, arrays)
+
+    def test_pooling_has_no_tpu_kernel(self):
+        self.assert_not_implemented("no TPU kernel", *_call("max_pool", "interpret_tpu"))
 
     def test_a_pool_of_another_rank(self):
         options = {"window": (2,), "stride": 1, "implementation": "interpret_gpu"}
@@ -254,12 +257,15 @@ class RefusalTest(support.TestCase):
 
     def test_only_pallas_needs_the_triton_backend(self):
         program = """if True:
-            import sys, numpy, jaxkernels
+            import functools, sys, jax, numpy, jaxkernels
             assert "jax.experimental.pallas" not in sys.modules
             sys.modules["jax.experimental.pallas.triton"] = None
-            for name in ("xla", "interpret_gpu", "pallas"):
-                x = numpy.full((1, 2, 2, 1), 3, "f")
-                print(jaxkernels.avg_pool(x, (2, 2), stride=1, implementation=name).item())
+            x = numpy.full((1, 2, 2, 1), 3, "f")
+            pool = functools.partial(jaxkernels.avg_pool, window=(2, 2), stride=1)
+            for name in ("xla", "interpret_gpu"):
+                print(pool(x, implementation=name).item())
+            traced = jax.jit(functools.partial(pool, implementation="pallas")).trace(x)
+            traced.lower(lowering_platforms=("cuda",))
         """
         result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
         self.assertEqual(result.stdout.split(), ["3.0", "3.0"], result.stderr)
@@ -276,8 +282,8 @@ class InterpreterTest(support.TestCase):
 
         x = jnp.ones((2, 2))
         arrays = {"x": x}, {"y": jax.ShapeDtypeStruct(x.shape, x.dtype)}
-        (y,) = launch.run(
-            "copy", copy, (1,), launch.Tile(2, 2), *arrays, interpret=True, zeroed=True
+        (y,) = gpu_launch.run(
+            "copy", copy, (1,), gpu_launch.Tile(2, 2), *arrays, interpret=True, zeroed=True
         )
         self.assertTrue(np.isnan(y).any())
 

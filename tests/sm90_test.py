@@ -17,7 +17,7 @@ from absl.testing import absltest, parameterized
 sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
 from benchmarks.gpu import workloads
-from jaxkernels._src import indexing, launch, triton
+from jaxkernels._src import gpu_launch, indexing, triton
 from jaxkernels.bench import _workload
 
 
@@ -78,8 +78,8 @@ class CompileTest(parameterized.TestCase):
         self.assertEqual(kernels, {"forward"} | (backward if trains else set()))
 
     @parameterized.named_parameters(
-        ("spill", launch.Tile(128, 16, 256, warps=4), "spill"),
-        ("shared_memory", launch.Tile(64, 1024, 64, warps=8), "[Ss]hared memory"),
+        ("spill", gpu_launch.Tile(128, 16, 256, warps=4), "spill"),
+        ("shared_memory", gpu_launch.Tile(64, 1024, 64, warps=8), "[Ss]hared memory"),
     )
     def test_a_tile_that_is_too_large_fails(self, tile, message):
         def kernel(_, a, b, y):
@@ -97,7 +97,7 @@ class CompileTest(parameterized.TestCase):
 
         def multiply(a, b):
             arrays = {"a": a, "b": b}, {"y": square}
-            return launch.run("multiply", kernel, (1,), tile, *arrays, interpret=False)
+            return gpu_launch.run("multiply", kernel, (1,), tile, *arrays, interpret=False)
 
         with self.assertRaisesRegex(jax.errors.JaxRuntimeError, message):
             sm90.build(multiply, square, square)

@@ -15,7 +15,7 @@ from absl.testing import parameterized
 
 # For the sharding tests. It can only be set before JAX first touches a device.
 with contextlib.suppress(RuntimeError):
-    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_num_cpu_devices", 4)
 
 # Above 1, multiplies the number of sampled cases and adds the slowest transformation tests.
 SAMPLES = int(os.environ.get("JAXKERNELS_TEST_SAMPLES", "1"))

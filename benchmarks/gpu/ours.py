@@ -17,7 +17,7 @@ from jaxkernels._src import conv_spec
 from jaxkernels._src.deform_conv import gpu_kernels as deform_kernels
 from jaxkernels._src.deform_conv import gpu_plan
 from jaxkernels._src.deform_conv import spec as deform_spec
-from jaxkernels._src.launch import Tile
+from jaxkernels._src.gpu_launch import Tile
 from jaxkernels._src.pool import gpu_kernels as pool_kernels
 from jaxkernels._src.pool import spec as pool_spec
 from jaxkernels.bench import _workload

@@ -1,7 +1,8 @@
 """Turns arguments, as people write them, into plain Python values or a clear error."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -19,8 +20,16 @@ Precision: TypeAlias = jax.lax.PrecisionLike
 MAX_RANK = 3
 # Positions within an image are int32.
 MAX_IMAGE_ELEMENTS = 2**31 - 1
+# Tables are built on the host when tracing. At this length, that takes a few gigabytes.
+MAX_TABLE_ENTRIES = 2**26
+# Beyond this, a float32 position no longer tells neighbouring pixels apart.
+MAX_SAMPLED_EXTENT = 2**24
+# Anything longer is data that was passed in an option's place.
+_MAX_OPTION_ENTRIES = 4096
+_MAX_REAL = float(np.finfo(np.float32).max)
 
 _FLOAT_TYPES = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+_INTEGER_TYPES = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 
 _T = TypeVar("_T")
@@ -34,7 +43,9 @@ def array_type(name: str, value: object, *, integers: bool = False) -> np.dtype[
     """Checks that `value` is an array of a supported type, and returns the type JAX gives it."""
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
         raise TypeError(f"{name} must be a JAX or NumPy array, got {type(value).__name__}")
-    if integers and jnp.issubdtype(value.dtype, jnp.integer):
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost; use its filled()")
+    if integers and value.dtype in _INTEGER_TYPES:
         dtype = jax.dtypes.canonicalize_dtype(value.dtype)
         if dtype != value.dtype and not np.array_equal(value, value.astype(dtype)):
             raise ValueError(
@@ -43,7 +54,7 @@ def array_type(name: str, value: object, *, integers: bool = False) -> np.dtype[
             )
         return np.dtype(dtype)
     if value.dtype not in _FLOAT_TYPES:
-        allowed = f"an integer type, {_FLOAT_NAMES}" if integers else _FLOAT_NAMES
+        allowed = f"an integer type of 8 to 64 bits, {_FLOAT_NAMES}" if integers else _FLOAT_NAMES
         raise TypeError(f"{name} has type {value.dtype}, but must be {allowed}")
     return np.dtype(jax.dtypes.canonicalize_dtype(value.dtype))
 
@@ -60,17 +71,29 @@ def static(name: str, value: object) -> Any:
             f"{name} is a traced value, but it decides the program and must be known when "
             "tracing; pass a Python value or make it a static argument of jax.jit"
         )
+    too_long = f"{name} has more than {_MAX_OPTION_ENTRIES} entries, which no option may have"
     if isinstance(value, jax.Array | np.ndarray | np.generic):
+        if value.size > _MAX_OPTION_ENTRIES:
+            raise ValueError(too_long)
         value = value.tolist()
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     if isinstance(value, Sequence) and not isinstance(value, str):
-        return [static(name, item) for item in value]
+        items = list(itertools.islice(value, _MAX_OPTION_ENTRIES + 1))
+        if len(items) > _MAX_OPTION_ENTRIES:
+            raise ValueError(too_long)
+        return [static(name, item) for item in items]
     return value
 
 
 def is_int(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
+
+
+def check_int32(name: str, numbers: Iterable[int]) -> None:
+    for number in numbers:
+        if abs(number) > MAX_IMAGE_ELEMENTS:
+            raise ValueError(f"{name} must be less than 2**31 in magnitude, got {number}")
 
 
 def integer(name: str, value: object, *, minimum: int | None = 1) -> int:
@@ -79,6 +102,7 @@ def integer(name: str, value: object, *, minimum: int | None = 1) -> int:
         raise TypeError(f"{name} must be an int, got {value!r}")
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {number}")
+    check_int32(name, [number])
     return int(number)
 
 
@@ -93,6 +117,7 @@ def integers(name: str, value: object, rank: int, *, minimum: int | None = 1) ->
         raise ValueError(f"{name}={value!r} must have {rank} entries, one for each spatial axis")
     if minimum is not None and min(items) < minimum:
         raise ValueError(f"{name} must be at least {minimum} on every axis, got {value!r}")
+    check_int32(name, items)
     return tuple(items)
 
 
@@ -117,8 +142,8 @@ def real(name: str, value: object) -> float:
     number = static(name, value)
     if not (is_int(number) or isinstance(number, float)):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not math.isfinite(number):
-        raise ValueError(f"{name} must be finite, got {number}")
+    if not abs(number) <= _MAX_REAL:
+        raise ValueError(f"{name} must be finite in float32, got {number}")
     return float(number)
 
 
@@ -131,7 +156,9 @@ def scalar(name: str, value: Any) -> float | jax.Array:
             raise ValueError(f"{name} must be a scalar, got an array of shape {value.shape}")
     elif not (is_int(value) or isinstance(value, float)):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    return value if isinstance(value, jax.Array) else float(value)
+    if isinstance(value, jax.Array):
+        return value
+    return real(name, value) if is_int(value) else float(value)
 
 
 def flag(name: str, value: object) -> bool:
@@ -214,4 +241,21 @@ def check_image_size(name: str, spatial: Sequence[int], channels: int) -> None:
         raise ValueError(
             f"{name} has extents {tuple(spatial)} and {channels} channels, but one image may "
             "hold at most 2**31 - 1 elements"
+        )
+
+
+def check_table(what: str, size: int, out: int, slots: int = 1) -> None:
+    """Limits the table of one axis: `slots` entries for each output, and a row for each input."""
+    if (entries := max(size, out * slots)) > MAX_TABLE_ENTRIES:
+        raise ValueError(
+            f"{what} needs a table of {entries} entries to take an axis from {size} to {out}, "
+            "but a table may hold at most 2**26"
+        )
+
+
+def check_sampled(name: str, spatial: Sequence[int]) -> None:
+    if max(spatial) > MAX_SAMPLED_EXTENT:
+        raise ValueError(
+            f"{name} has extents {tuple(spatial)}, but an axis that is sampled at float "
+            "coordinates may be at most 2**24 long"
         )

@@ -98,7 +98,8 @@ def _evaluate(*args: Any, maps: tuple[Any, Any], fixed: int) -> Any:
 
 
 def _shapes(*args: Any, maps: tuple[Any, Any], fixed: int) -> Any:
-    return maps[0].trace(args[:fixed], args[fixed:]).jaxpr.out_avals
+    jaxpr = maps[0].trace(args[:fixed], args[fixed:]).jaxpr
+    return jaxpr.out_avals, jaxpr.effects
 
 
 def _jvp(primals: Any, tangents: Any, *, maps: tuple[Any, Any], fixed: int) -> Any:
@@ -136,7 +137,7 @@ def _batch(args: Any, axes: Any, *, maps: tuple[Any, Any], fixed: int) -> Any:
 
 
 _linear_p.def_impl(_evaluate)
-_linear_p.def_abstract_eval(_shapes)
+_linear_p.def_effectful_abstract_eval(_shapes)
 mlir.register_lowering(_linear_p, mlir.lower_fun(_evaluate, multiple_results=True))
 ad.primitive_jvps[_linear_p] = _jvp
 ad.primitive_transposes[_linear_p] = _transpose

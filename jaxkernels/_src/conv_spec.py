@@ -76,9 +76,15 @@ def parse(
             "output channel of weight"
         )
     axes = windows.slide(
-        sizes, kernel, stride=options.stride, padding=options.padding, dilation=options.dilation
+        sizes,
+        kernel,
+        stride=options.stride,
+        padding=options.padding,
+        dilation=options.dilation,
+        channels=in_channels,
     )
-    arguments.check_image_size("the output", [axis.out for axis in axes], out_channels)
+    result = f"the output of weight {weight.shape} with padding={options.padding!r}"
+    arguments.check_image_size(result, [axis.out for axis in axes], out_channels)
     return ConvSpec(
         axes,
         channels_first,

@@ -1,4 +1,4 @@
-"""How a public call reaches a kernel: the inner jit, the platform and `implementation`."""
+"""How a public call reaches a kernel: the inner jit and the platform."""
 
 import functools
 import math
@@ -8,12 +8,8 @@ from typing import Any, TypeVar
 import jax
 from jax import lax
 
-from jaxkernels._src import arguments
-
 Kernel = Callable[..., jax.Array]
 _Result = TypeVar("_Result")
-
-_IMPLEMENTATIONS = (None, "xla", "pallas", "interpret_gpu", "interpret_tpu")
 
 
 def operator(name: str, compute: Callable[..., _Result]) -> Callable[..., _Result]:
@@ -62,23 +58,3 @@ def by_platform(*arrays: Any, cpu: Kernel, default: Kernel) -> jax.Array:
         return default(*arrays)
     result: jax.Array = lax.platform_dependent(*arrays, cpu=cpu, default=default)
     return result
-
-
-def gpu_kernel(operator_name: str, value: object) -> str | None:
-    """The `implementation` that asks for a GPU kernel, or `None` for the platform's XLA form.
-
-    No GPU kernel has been measured, so `implementation=None` never picks one.
-    """
-    implementation: str | None = arguments.choice("implementation", value, _IMPLEMENTATIONS)
-    if implementation == "interpret_tpu":
-        refuse(operator_name, implementation, "there is no TPU kernel yet")
-    return None if implementation == "xla" else implementation
-
-
-def refuse(operator_name: str, implementation: str, reason: str | None) -> None:
-    """Raises a named backend's reason for not running, if it has one."""
-    if reason is not None:
-        raise NotImplementedError(
-            f"{operator_name} cannot run with implementation={implementation!r}: {reason}. "
-            "None and 'xla' always run"
-        )

@@ -1,4 +1,4 @@
-"""Int32 index arithmetic and loops inside GPU kernels. A tile is pixels down, channels across."""
+"""Int32 index arithmetic and loops inside kernels. A tile is pixels down, channels across."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -1,21 +1,19 @@
-"""Runs a GPU kernel over a grid, or says why it cannot run where the program is going.
+"""Runs a Pallas kernel, or says why it cannot run where the program is going.
 
 The platform and the number of devices are known only when a program is lowered. So a launch is a
 primitive, which checks both there and then becomes a `pallas_call`.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jaxkernels._src import arguments, triton
+from jaxkernels._src import arguments
 
 _SHARDED = (
     "a Pallas kernel cannot be partitioned, so every device would gather the whole batch; call it "
@@ -23,21 +21,8 @@ _SHARDED = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Tile:
-    """The work of one program of a kernel, and how it is compiled. Extents are powers of two."""
-
-    pixels: int
-    channels: int
-    outputs: int = 1  # Output channels, for kernels with a matrix product.
-    warps: int = 4
-    stages: int = 1
-
-
-def refusal(arrays: Sequence[jax.Array], result_size: int, *, interpret: bool) -> str | None:
-    """Why no GPU kernel can take `arrays`, if there is a reason."""
-    if not interpret and not triton.installed():
-        return f"JAX {jax.__version__} has no Triton backend for Pallas; 0.10.2 to 0.12.1 have one"
+def refusal(arrays: Sequence[jax.Array], result_size: int) -> str | None:
+    """Why no kernel can take `arrays`, if there is a reason."""
     sizes = [result_size, *(array.size for array in arrays)]
     if any(map(jax.export.is_symbolic_dim, sizes)):
         return "the batch size is symbolic, and a kernel's grid must be known"
@@ -52,59 +37,31 @@ def refusal(arrays: Sequence[jax.Array], result_size: int, *, interpret: bool) -
 
 def run(
     name: str,
-    kernel: Callable[..., None],
-    grid: tuple[int, ...],
-    tile: Tile,
-    inputs: Mapping[str, jax.Array | None],
-    outputs: Mapping[str, jax.ShapeDtypeStruct],
+    call: Callable[..., Sequence[jax.Array]],
+    arrays: Sequence[jax.Array],
+    outputs: Sequence[jax.ShapeDtypeStruct],
     *,
-    interpret: bool,
-    zeroed: bool = False,
+    has_effects: bool = False,
 ) -> list[jax.Array]:
-    """Calls `kernel(*position, **matrices)` at each position of `grid`, first axis fastest.
-
-    Every array reaches the kernel as a `triton.Matrix` whose columns are its last axis; an input
-    that is `None` is left out. Outputs start as zeros if `zeroed`, and undefined otherwise.
-    """
-    given = {key: array for key, array in inputs.items() if array is not None}
-    matrix = triton.InterpretedMatrix if interpret else triton.Matrix
-
-    def body(*refs: Any) -> None:
-        used = refs[: len(given)] + refs[-len(outputs) :]
-        matrices = dict(zip([*given, *outputs], map(matrix, used), strict=True))
-        kernel(*map(pl.program_id, range(len(grid))), **matrices)
-
-    def call(*arrays: jax.Array) -> list[jax.Array]:
-        zeros = [jnp.zeros(out.shape, out.dtype) for out in outputs.values()]
-        if any(array.size == 0 for array in arrays):
-            return zeros
-        flat = [array.reshape(-1, array.shape[-1]) for array in (*arrays, *zeros)]
-        aliases = {len(arrays) + i: i for i in range(len(zeros))} if zeroed else {}
-        unvarying = jax.typeof(zeros[0]).manual_axis_type
-        results = pl.pallas_call(
-            body,
-            [
-                jax.ShapeDtypeStruct(out.shape, out.dtype, manual_axis_type=unvarying)
-                for out in flat[len(arrays) :]
-            ],
-            grid=grid,
-            input_output_aliases=aliases,
-            compiler_params=None if interpret else triton.compiler_params(tile.warps, tile.stages),
-            interpret=interpret,
-            name=name,
-        )(*flat[: len(arrays) + len(aliases)])
-        return [result.reshape(out.shape) for result, out in zip(results, zeros, strict=True)]
-
+    """`call(*arrays)`, which gives `outputs` from a `pallas_call`, on each device's own data."""
+    structs = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+    effects = frozenset(jax.make_jaxpr(call)(*structs).effects if has_effects else ())
     with jax.named_scope(name):
         results: list[jax.Array] = _launch_p.bind(
-            *given.values(), call=call, outputs=tuple(outputs.values()), interpret=interpret
+            *arrays, call=call, outputs=tuple(outputs), side_effects=effects
         )
     return results
 
 
-def _shapes(*avals: Any, outputs: Sequence[jax.ShapeDtypeStruct], **_: Any) -> list[Any]:
+def out_shapes(outputs: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    """`outputs`, as a `pallas_call` wants them under `shard_map` too."""
+    unvarying = jax.typeof(jnp.zeros(())).manual_axis_type
+    return [jax.ShapeDtypeStruct(o.shape, o.dtype, manual_axis_type=unvarying) for o in outputs]
+
+
+def _shapes(*avals: Any, outputs: Sequence[Any], side_effects: Any, **_: Any) -> Any:
     varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
-    return [_like(avals[0], out, varying) for out in outputs]
+    return [_like(avals[0], out, varying) for out in outputs], side_effects
 
 
 def _like(aval: Any, struct: Any, varying: frozenset[Any]) -> Any:
@@ -118,13 +75,7 @@ def _like(aval: Any, struct: Any, varying: frozenset[Any]) -> Any:
     )
 
 
-def _lower(ctx: Any, *args: Any, call: Any, interpret: bool, **_: Any) -> Any:
-    platforms = tuple(ctx.platforms or ctx.module_context.platforms)
-    if not interpret and platforms != ("cuda",):
-        raise NotImplementedError(
-            "implementation='pallas' needs an NVIDIA GPU, but this program is for "
-            f"{' and '.join(platforms)}; use None or 'xla', or 'interpret_gpu' to check the kernel"
-        )
+def _lower(ctx: Any, *args: Any, call: Any, **_: Any) -> Any:
     # Under shard_map the context describes a mesh instead, which `refusal` has checked.
     if getattr(ctx.module_context.axis_context, "num_devices", 1) > 1:
         raise NotImplementedError(_SHARDED)
@@ -133,16 +84,18 @@ def _lower(ctx: Any, *args: Any, call: Any, interpret: bool, **_: Any) -> Any:
         avals_in=[_like(aval, aval, frozenset()) for aval in ctx.avals_in],
         avals_out=[_like(aval, aval, frozenset()) for aval in ctx.avals_out],
     )
-    return mlir.lower_fun(call, multiple_results=True)(local, *args)
+    results = mlir.lower_fun(call, multiple_results=True)(local, *args)
+    ctx.set_tokens_out(local.tokens_out)
+    return results
 
 
-def _batch(args: Any, axes: Any, *, call: Any, outputs: Any, interpret: bool) -> Any:
+def _batch(args: Any, axes: Any, *, call: Any, outputs: Any, side_effects: Any) -> Any:
     size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
     results = _launch_p.bind(
         *args,
         call=jax.vmap(call, tuple(axes)),
         outputs=tuple(jax.ShapeDtypeStruct((size, *out.shape), out.dtype) for out in outputs),
-        interpret=interpret,
+        side_effects=side_effects,
     )
     return results, [0] * len(results)
 
@@ -152,9 +105,9 @@ def _evaluate(*args: Any, **params: Any) -> Any:
         return jax.jit(functools.partial(_launch_p.bind, **params))(*args)
 
 
-_launch_p = Primitive("gpu_kernel")
+_launch_p = Primitive("pallas_kernel")
 _launch_p.multiple_results = True
 _launch_p.def_impl(_evaluate)
-_launch_p.def_abstract_eval(_shapes)
+_launch_p.def_effectful_abstract_eval(_shapes)
 mlir.register_lowering(_launch_p, _lower)
 batching.primitive_batchers[_launch_p] = _batch

@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 
+from jaxkernels._src import arguments
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Taps:
@@ -53,7 +55,10 @@ class Taps:
         values = np.bincount(inverse, values, len(places))
         rows, columns = np.divmod(places[values != 0], size)
         slots = np.arange(len(rows)) - np.searchsorted(rows, rows)
-        index = np.zeros((out, slots.max(initial=0) + 1), np.int32)
+        width = int(slots.max(initial=0)) + 1
+        # Only here is the width of a transposed table known.
+        arguments.check_table("the resizing of x, or its gradient,", size, out, width)
+        index = np.zeros((out, width), np.int32)
         weight = np.zeros(index.shape)
         index[rows, slots], weight[rows, slots] = columns, values[values != 0]
         return cls.from_slots(size, index, weight)
@@ -79,7 +84,9 @@ class Taps:
 
     @property
     def is_identity(self) -> bool:
-        return self.only_selects and np.array_equal(self.index[:, 0], np.arange(self.size))
+        if self.size != self.out or not self.only_selects:
+            return False
+        return np.array_equal(self.index[:, 0], np.arange(self.size))
 
     @functools.cached_property
     def transposed(self) -> "Taps":

@@ -56,8 +56,12 @@ def slide(
     padding: object,
     dilation: object,
     ceil_mode: bool = False,
+    channels: int = 1,
 ) -> tuple[Sliding, ...]:
-    """Validates the options of a sliding window and works out each axis."""
+    """Validates the options of a sliding window and works out each axis.
+
+    `channels` counts towards the size of the padded image, for operators that build one.
+    """
     rank = len(sizes)
     strides = arguments.integers("stride", stride, rank)
     dilations = arguments.integers("dilation", dilation, rank)
@@ -77,7 +81,8 @@ def slide(
             )
         axes.append(Sliding(size, k, s, d, low, high, out))
     padded = [max(axis.low, 0) + axis.size + max(axis.high, axis.overhang, 0) for axis in axes]
-    arguments.check_image_size(f"x with padding={padding!r}", padded, 1)
+    cause = f"padding={padding!r}, for a window of {tuple(kernel)} with dilation={dilations},"
+    arguments.check_image_size(f"x with {cause}", padded, channels)
     return tuple(axes)
 
 
@@ -111,4 +116,5 @@ def pads(
         raise ValueError(f"padding must be {rule}; got {padding!r}")
     if not all(arguments.is_int(side) for pair in pairs for side in pair):
         raise TypeError(f"padding must be {rule}; got {padding!r}")
+    arguments.check_int32("padding", (side for pair in pairs for side in pair))
     return [(low, high) for low, high in pairs]

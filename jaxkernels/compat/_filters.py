@@ -33,10 +33,15 @@ def cubic(coefficient: float) -> Filter:
     return Filter(functools.partial(tables.cubic, a=coefficient), 2)
 
 
+def slots(kernel: Filter, stretch: float) -> int:
+    """The taps of each output of `centred`."""
+    return 2 * math.ceil(kernel.radius * stretch)
+
+
 def weighted(size: int, index: Vector, weight: Vector) -> Taps:
     """From `(out, slots)` tables. Positions beyond the axis read its edge."""
     outputs = np.arange(len(index))[:, None]
-    inside = index.astype(np.int64).clip(0, size - 1)
+    inside = index.clip(0, size - 1).astype(np.int64)
     return Taps.from_entries((len(index), size), outputs, inside, weight)
 
 
@@ -48,7 +53,7 @@ def centred(
     size: int, centres: Vector, kernel: Filter, *, stretch: float = 1, drop_outside: bool = False
 ) -> Taps:
     """`kernel`, widened by `stretch`, around each centre. Each output's weights sum to 1."""
-    reach = math.ceil(kernel.radius * stretch)
+    reach = slots(kernel, stretch) // 2
     centres = centres.astype(np.float64)[:, None]
     index = np.floor(centres) + np.arange(1 - reach, reach + 1)
     weight = kernel.weight(abs(index - centres) / stretch)

@@ -4,11 +4,12 @@ import jax
 
 from jaxkernels._src import arguments
 from jaxkernels._src.conv import api as conv
-from jaxkernels.compat import _engines
+from jaxkernels.compat import _engines, _names
 
 __all__ = ["conv3d"]
 
 
+@_names.known_as(stride="strides", padding="pads", dilation="dilates")
 def conv3d(
     x: arguments.Array,
     weight: arguments.Array,

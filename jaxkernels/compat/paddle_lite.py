@@ -14,7 +14,7 @@ from jaxkernels._src.activation import spec as activation_spec
 from jaxkernels._src.deform_conv import api as deform_conv
 from jaxkernels._src.pool import api as pool
 from jaxkernels._src.taps import Taps
-from jaxkernels.compat import _engines
+from jaxkernels.compat import _engines, _names
 
 __all__ = ["activation", "bilinear_interp", "deformable_conv", "nearest_interp", "pool2d"]
 
@@ -23,6 +23,7 @@ _FUSED_ACT_TYPES = {0: "none", 1: "relu", 2: "relu6", 4: "leaky_relu"}
 _ACT_TYPES = {1: "relu", 2: "relu6", 4: "leaky_relu", 5: "sigmoid", 6: "tanh", 7: "swish", 8: "exp"}
 
 
+@_names.known_as(weight="filter", stride="strides", padding="paddings", dilation="dilations")
 def deformable_conv(
     x: arguments.Array,
     offset: arguments.Array,
@@ -118,6 +119,7 @@ def deformable_conv(
     return activation(y, act_type) if act in ("relu", "relu6") else y
 
 
+@_names.known_as(window="ksize", size="ksize", stride="strides", padding="paddings")
 def pool2d(
     x: arguments.Array,
     *,
@@ -324,7 +326,10 @@ def _output_size(
             "no usable output size: give out_size, a positive scale, or positive out_h and out_w; "
             f"got {out_size=}, {scale=}, {out_h=}, {out_w=}"
         )
-    arguments.check_image_size("the output", outs, channels)
+    cause = f"{out_size=}, {scale=}, {out_h=} and {out_w=}"
+    arguments.check_image_size(f"the output of {cause}", outs, channels)
+    for size, out in zip(sizes, outs, strict=True):
+        arguments.check_table(f"x with {cause}", size, out, 2)
     return outs
 
 

@@ -53,11 +53,13 @@ def _convolve(
     spec: ConvSpec, x: Array, weight: Array, bias: Array | None, negative_slope: Float
 ) -> Float64:
     image, weights = numpy_float64.conv_operands(spec, x, weight)
-    padded = np.pad(image, [(0, 0), *((max(a.low, 0), max(a.high, 0)) for a in spec.axes), (0, 0)])
+    # One zero on each side stands for all the padding, however wide.
+    padded = np.pad(image, [(0, 0), *[(1, 1)] * len(spec.axes), (0, 0)])
     sums = np.zeros((len(image), *spec.outs, spec.out_channels))
     for tap in np.ndindex(spec.kernel):
         index = [
-            np.arange(axis.out) * axis.stride + t * axis.dilation + max(-axis.low, 0)
+            (np.arange(axis.out) * axis.stride + t * axis.dilation - axis.low).clip(-1, axis.size)
+            + 1
             for t, axis in zip(tap, spec.axes, strict=True)
         ]
         sums += numpy_float64.mix_channels(padded[:, *np.ix_(*index)], weights[tap])

@@ -35,8 +35,13 @@ def parse(
         if bias is not None and bias.shape != (outputs,):
             raise ShapeError(f"bias has shape {bias.shape}, but must be ({outputs},)")
         axes = _axes(sizes, shape[:rank], options, output_padding)
-        arguments.check_image_size("the output", [axis.size for axis in axes], outputs)
-        arguments.check_image_size("the output with its padding", [a.reach for a in axes], 1)
+        uncropped = [max(a.low, 0) + a.size + max(a.overhang, 0) for a in axes]
+        arguments.check_image_size(
+            f"the output of stride={options.stride!r} and dilation={options.dilation!r}, with "
+            f"its padding={options.padding!r},",
+            uncropped,
+            outputs,
+        )
         precision = arguments.precision(options.precision)
         return ConvSpec(axes, channels_first, outputs, channels, groups, None, precision)
 

@@ -5,13 +5,29 @@ import functools
 import jax
 from jax import lax
 
-from jaxkernels._src import arguments, dispatch, epilogue
+from jaxkernels._src import arguments, backends, dispatch
 from jaxkernels._src import data_format as formats
 from jaxkernels._src.arguments import Array, Float, Int, Ints, Precision
 from jaxkernels._src.conv_spec import Options
-from jaxkernels._src.deform_conv import cpu, xla
+from jaxkernels._src.deform_conv import columns, cpu, xla
 from jaxkernels._src.deform_conv import spec as specs
 from jaxkernels._src.windows import Padding
+
+_KERNELS = {
+    "gpu": "jaxkernels._src.deform_conv.pallas_gpu",
+    "tpu": "jaxkernels._src.deform_conv.pallas_tpu",
+}
+
+
+def _on_xla(
+    spec: specs.DeformSpec, bias: jax.Array | None, slope: jax.Array, *arrays: jax.Array
+) -> jax.Array:
+    sums = dispatch.by_platform(
+        *arrays,
+        cpu=functools.partial(cpu.convolve, spec),
+        default=functools.partial(xla.convolve, spec),
+    )
+    return columns.finish(spec, sums, bias, slope, arrays[0].dtype)
 
 
 def _compute(
@@ -23,7 +39,7 @@ def _compute(
     mask: jax.Array | None,
     slope: jax.Array,
 ) -> jax.Array:
-    spec, gpu_kernel = static
+    spec, implementation = static
     conv = spec.conv
     fields = [
         lax.collapse(formats.to_channels_last(field, conv.channels_first), 1, -1)
@@ -35,21 +51,13 @@ def _compute(
         formats.weight_to_channels_last(weight, conv.channels_first),
         *fields,
     )
-    if gpu_kernel:
-        from jaxkernels._src.deform_conv import pallas_gpu
-
-        interpret = gpu_kernel != "pallas"
-        reason = pallas_gpu.refusal(spec, *arrays, interpret=interpret)
-        dispatch.refuse("deform_conv2d", gpu_kernel, reason)
-        y = pallas_gpu.convolve(spec, bias, slope, *arrays, interpret=interpret)
-        return formats.from_channels_last(y, conv.channels_first)
-    sums = dispatch.by_platform(
-        *arrays,
-        cpu=functools.partial(cpu.convolve, spec),
-        default=functools.partial(xla.convolve, spec),
-    )
-    sums = sums.reshape(x.shape[0], *conv.outs, conv.out_channels)
-    return epilogue.finish(conv, sums, bias, slope, x.dtype)
+    if implementation:
+        y = backends.run(
+            "deform_conv2d", implementation, _KERNELS, _on_xla, spec, bias, slope, *arrays
+        )
+    else:
+        y = _on_xla(spec, bias, slope, *arrays)
+    return formats.from_channels_last(y, conv.channels_first)
 
 
 _deform_conv2d = dispatch.operator("deform_conv2d", _compute)
@@ -101,8 +109,8 @@ def deform_conv2d(
     options = Options(stride, padding, dilation, groups, activation, precision)
     spec = specs.parse(2, x, offset, weight, bias, mask, options, data_format)
     slope = arguments.scalar("negative_slope", negative_slope)
-    gpu_kernel = dispatch.gpu_kernel("deform_conv2d", implementation)
-    return _deform_conv2d((spec, gpu_kernel), x, offset, weight, bias, mask, slope)
+    kernel = backends.parse(implementation)
+    return _deform_conv2d((spec, kernel), x, offset, weight, bias, mask, slope)
 
 
 def deform_conv3d(

@@ -3,6 +3,7 @@
 Output pixels are flat. Samples, or columns, are `(N, pixels, taps, offset groups, channels)`.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkernels._src import arguments, sampling
+from jaxkernels._src import arguments, epilogue, sampling
 from jaxkernels._src.deform_conv.spec import DeformSpec
 
 # On CPU, a sum over the axis of taps took 220 ms where the unrolled one takes 2.3.
@@ -60,3 +61,12 @@ def mix(spec: DeformSpec, columns: jax.Array, weight: jax.Array) -> jax.Array:
     else:
         sums = jnp.einsum("nptgc,tcgo->npgo", columns, weight, precision=conv.precision)
     return sums.reshape(*columns.shape[:2], conv.out_channels)
+
+
+def finish(
+    spec: DeformSpec, sums: jax.Array, bias: jax.Array | None, slope: Any, dtype: Any
+) -> jax.Array:
+    """The channels-last result, from the sums of `mix`."""
+    conv = dataclasses.replace(spec.conv, channels_first=False)
+    image = sums.reshape(sums.shape[0], *conv.outs, conv.out_channels)
+    return epilogue.finish(conv, image, bias, slope, dtype)

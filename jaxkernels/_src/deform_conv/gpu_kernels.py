@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkernels._src import launch
+from jaxkernels._src import gpu_launch
 from jaxkernels._src.deform_conv import gpu_sampler as sampler
 from jaxkernels._src.deform_conv.gpu_plan import Chunk, Plan
+from jaxkernels._src.gpu_launch import Tile
 from jaxkernels._src.indexing import blocks, fold, split
-from jaxkernels._src.launch import Tile
 from jaxkernels._src.triton import Matrix
 
 # Programs for the weight's gradient: four for each of an H100's 132 multiprocessors.
@@ -221,7 +221,7 @@ def _run(
 ) -> list[jax.Array]:
     form = "depthwise_" if plan.depthwise else ""
     name = f"deform_conv2d_{form}{name}"
-    return launch.run(name, kernel, *args, interpret=plan.interpret, zeroed=zeroed)
+    return gpu_launch.run(name, kernel, *args, interpret=plan.interpret, zeroed=zeroed)
 
 
 def _locate(

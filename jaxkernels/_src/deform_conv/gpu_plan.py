@@ -16,8 +16,8 @@ from jax import lax
 
 from jaxkernels._src import arguments
 from jaxkernels._src.deform_conv.spec import DeformSpec
+from jaxkernels._src.gpu_launch import Tile
 from jaxkernels._src.indexing import across, blocks, power_of_two, split
-from jaxkernels._src.launch import Tile
 
 _Preset = lax.DotAlgorithmPreset
 _PRESETS = {

@@ -2,24 +2,27 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 from jax import lax
 
-from jaxkernels._src import epilogue, launch, twin
+from jaxkernels._src import epilogue, gpu_launch, twin
 from jaxkernels._src.deform_conv import gpu_kernels as kernels
 from jaxkernels._src.deform_conv import gpu_plan, xla
 from jaxkernels._src.deform_conv.spec import DeformSpec
 
 
-def refusal(spec: DeformSpec, x: jax.Array, *others: jax.Array, interpret: bool) -> str | None:
+def refusal(
+    spec: DeformSpec, bias: Any, slope: Any, x: jax.Array, *others: jax.Array, interpret: bool
+) -> str | None:
     if gpu_plan.product(spec.conv.precision, x.dtype) is None:
         return f"the kernels have no matrix product for precision={spec.conv.precision}"
     result_size = x.shape[0] * spec.pixels * spec.conv.out_channels
-    return launch.refusal([x, *others], result_size, interpret=interpret)
+    return gpu_launch.refusal([x, *others], result_size, interpret=interpret)
 
 
-def convolve(
+def run(
     spec: DeformSpec,
     bias: jax.Array | None,
     slope: jax.Array,

@@ -68,6 +68,7 @@ def parse(
             )
         # Rows of the sampler's image, which has a border of two, are int32 as well.
         arguments.check_image_size("x with its border", [a.size + 4 for a in conv.axes], groups)
+        arguments.check_table(f"weight of shape {weight.shape}", taps, 1)
         return DeformSpec(conv, groups)
 
     return arguments.in_data_format(data_format, parse_in)

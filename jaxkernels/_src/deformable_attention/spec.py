@@ -26,6 +26,8 @@ def parse(value: Array, spatial_shapes: object, locations: Array, weights: Array
     if not pairs:
         raise ValueError("spatial_shapes is empty, but there must be at least one level")
     levels = tuple(arguments.integers(f"spatial_shapes[{i}]", p, 2) for i, p in enumerate(pairs))
+    for i, level in enumerate(levels):
+        arguments.check_sampled(f"spatial_shapes[{i}]", level)
 
     pixels = sum(height * width for height, width in levels)
     if value.ndim != 4 or value.shape[1] != pixels:
@@ -45,4 +47,7 @@ def parse(value: Array, spatial_shapes: object, locations: Array, weights: Array
         raise ValueError(
             f"weights has shape {weights.shape}, but must be {shape[:-1]}: one for each location"
         )
+    arguments.check_table(f"locations of shape {shape}", shape[3] * shape[4], 1)
+    arguments.check_image_size("locations", shape[1:-1], 2)
+    arguments.check_image_size("the result for locations", shape[1:3], depth)
     return AttentionSpec(levels)

@@ -55,7 +55,8 @@ def parse(
             raise ShapeError(
                 f"grid has shape {grid.shape}, but must have x's batch size, {x.shape[0]}"
             )
-        arguments.check_image_size("the result", outs, channels)
+        arguments.check_sampled("x", sizes)
+        arguments.check_image_size("the result for grid", outs, channels)
         return GridSampleSpec(sizes, *options, channels_first)
 
     return arguments.in_data_format(data_format, parse_in)
@@ -74,5 +75,6 @@ def parse_affine(theta: Array, size: object, align_corners: object) -> AffineGri
             "it is spatial only, without the batch and the channels"
         )
     extents = arguments.extents("size", size, rank + 2)
-    arguments.check_image_size("the result", extents, rank)
+    arguments.check_image_size(f"the result of size={extents}", extents, rank)
+    arguments.check_table(f"size={extents}", 1, max(extents))
     return AffineGridSpec(extents, arguments.flag("align_corners", align_corners))

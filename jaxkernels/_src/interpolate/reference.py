@@ -72,6 +72,7 @@ def _weights(spec: specs.InterpolateSpec, axis: specs.Resize, output: int) -> di
         if 0 <= j < axis.size or not spec.antialias:
             weights[min(max(j, 0), axis.size - 1)] += _filter(spec, abs(j - center) / width)
     total = sum(weights.values())
+    spec.check_total(total == 0)
     return {j: float(weight / total) for j, weight in weights.items() if weight}
 
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from jaxkernels._src import arguments
 
+_RADII = {"nearest": 0, "linear": 1, "cubic": 2}
+
 
 @dataclasses.dataclass(frozen=True)
 class Resize:
@@ -28,6 +30,21 @@ class InterpolateSpec:
     antialias: bool
     cubic_coefficient: float
 
+    def stretch(self, axis: Resize) -> Fraction:
+        """How much the filter is widened."""
+        return max(axis.ratio, Fraction(1)) if self.antialias else Fraction(1)
+
+    def reach(self, axis: Resize) -> int:
+        """The filter's taps on each side of an output."""
+        return math.ceil(self.stretch(axis) * _RADII[self.method])
+
+    def check_total(self, is_zero: bool) -> None:
+        if is_zero:
+            raise ValueError(
+                f"with cubic_coefficient={self.cubic_coefficient}, the weights of an output sum to "
+                "0, so antialias cannot renormalise them"
+            )
+
 
 def parse(
     x: arguments.Array,
@@ -41,7 +58,7 @@ def parse(
     cubic_coefficient: object,
     data_format: object,
 ) -> InterpolateSpec:
-    filter_name = arguments.choice("method", method, ("nearest", "linear", "cubic"))
+    filter_name = arguments.choice("method", method, tuple(_RADII))
     arguments.array_type("x", x, integers=filter_name == "nearest")
     if (size is None) == (scale is None):
         raise ValueError(f"give exactly one of size and scale; got size={size!r}, scale={scale!r}")
@@ -68,8 +85,9 @@ def parse(
             why = f", as size={outs} declares"
             sizes, channels = arguments.image_shape("x", x, len(outs), channels_first, why)
             axes = [Resize(n, o, Fraction(n, o)) for n, o in zip(sizes, outs, strict=True)]
-        arguments.check_image_size("the output", [axis.out for axis in axes], channels)
-        return InterpolateSpec(
+        cause = f"scale={scale!r}" if size is None else f"size={size!r}"
+        arguments.check_image_size(f"the output of {cause}", [a.out for a in axes], channels)
+        spec = InterpolateSpec(
             tuple(axes),
             channels_first,
             filter_name,
@@ -80,6 +98,9 @@ def parse(
             smooth,
             arguments.real("cubic_coefficient", cubic_coefficient),
         )
+        for axis in axes:
+            arguments.check_table(cause, axis.size, axis.out, max(2 * spec.reach(axis), 1))
+        return spec
 
     return arguments.in_data_format(data_format, parse_in)
 

@@ -1,7 +1,5 @@
 """The tap table of one resized axis. Coordinates are exact: integers over one denominator."""
 
-import math
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -17,27 +15,28 @@ def taps(spec: InterpolateSpec, axis: Resize) -> Taps:
         index = _round(spec.rounding, numerators, denominator).astype(np.int64)[:, None]
         return Taps.from_slots(axis.size, index.clip(0, axis.size - 1), np.ones(index.shape))
 
-    stretch = max(axis.ratio, Fraction(1)) if spec.antialias else Fraction(1)
-    reach = math.ceil(stretch * (1 if spec.method == "linear" else 2))
+    stretch, reach = spec.stretch(axis), spec.reach(axis)
     steps = np.arange(1 - reach, reach + 1)
     index = (numerators // denominator).astype(np.int64)[:, None] + steps
     # Dividing last makes a whole distance exactly whole, so its weight is exactly 0.
-    apart = abs(steps.astype(object) * denominator - (numerators % denominator)[:, None])
+    apart = abs(steps.astype(numerators.dtype) * denominator - (numerators % denominator)[:, None])
     distance = (apart * stretch.denominator / (denominator * stretch.numerator)).astype(np.float64)
     weight = (
         linear(distance) if spec.method == "linear" else cubic(distance, spec.cubic_coefficient)
     )
     if spec.antialias:
         weight *= (index >= 0) & (index < axis.size)
-        weight /= weight.sum(axis=1, keepdims=True)
+        total = weight.sum(axis=1, keepdims=True)
+        spec.check_total(not total.all())
+        weight /= total
     outputs = np.arange(axis.out)[:, None]
     return Taps.from_entries((axis.out, axis.size), outputs, index.clip(0, axis.size - 1), weight)
 
 
 def _coordinates(mode: str, axis: Resize) -> tuple[npt.NDArray[Any], int]:
-    # Python ints: the fraction of an arbitrary scale overflows int64.
-    outputs = np.arange(axis.out).astype(object)
     above, below = axis.ratio.as_integer_ratio()
+    # The fraction of an arbitrary scale needs Python's ints, which are slow and large.
+    outputs = np.arange(axis.out).astype(np.int64 if max(above, below) <= 2**26 else object)
     if mode == "align_corners":
         return outputs * (axis.size - 1), max(axis.out - 1, 1)
     if mode == "asymmetric":

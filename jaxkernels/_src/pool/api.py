@@ -5,29 +5,31 @@ from collections.abc import Sequence
 
 import jax
 
+from jaxkernels._src import backends, dispatch, separable
 from jaxkernels._src import data_format as formats
-from jaxkernels._src import dispatch, separable
 from jaxkernels._src.arguments import Array, Bool, Int, Ints
 from jaxkernels._src.pool import cpu, gathered, tables, xla
 from jaxkernels._src.pool import spec as specs
 from jaxkernels._src.windows import Padding
 
+_KERNELS = {"gpu": "jaxkernels._src.pool.pallas_gpu"}
 
-def _sliding(static: tuple[specs.PoolSpec, str | None], x: jax.Array) -> jax.Array:
-    spec, gpu_kernel = static
+
+def _on_xla(spec: specs.PoolSpec, x: jax.Array) -> jax.Array:
     is_max = spec.divisor is None
-    if gpu_kernel:
-        from jaxkernels._src.pool import pallas_gpu
-
-        interpret = gpu_kernel != "pallas"
-        reason = pallas_gpu.refusal(spec, x, interpret=interpret)
-        dispatch.refuse("max_pool" if is_max else "avg_pool", gpu_kernel, reason)
-        return pallas_gpu.pool(spec, x, interpret=interpret)
     return dispatch.by_platform(
         x,
         cpu=functools.partial(cpu.max_pool if is_max else cpu.avg_pool, spec),
         default=functools.partial(xla.max_pool if is_max else xla.avg_pool, spec),
     )
+
+
+def _sliding(static: tuple[specs.PoolSpec, str | None], x: jax.Array) -> jax.Array:
+    spec, implementation = static
+    if implementation:
+        name = "max_pool" if spec.divisor is None else "avg_pool"
+        return backends.run(name, implementation, _KERNELS, _on_xla, spec, x)
+    return _on_xla(spec, x)
 
 
 def _adaptive(average: bool, spec: specs.AdaptiveSpec, x: jax.Array) -> jax.Array:
@@ -82,7 +84,7 @@ def max_pool(
       The maxima, in `x`'s type and format.
     """
     spec = specs.parse(x, window, stride, padding, dilation, ceil_mode, data_format)
-    return _max_pool((spec, dispatch.gpu_kernel("max_pool", implementation)), x)
+    return _max_pool((spec, backends.parse(implementation)), x)
 
 
 def avg_pool(
@@ -110,7 +112,7 @@ def avg_pool(
     spec = specs.parse(
         x, window, stride, padding, dilation, ceil_mode, data_format, specs.parse_divisor(divisor)
     )
-    return _avg_pool((spec, dispatch.gpu_kernel("avg_pool", implementation)), x)
+    return _avg_pool((spec, backends.parse(implementation)), x)
 
 
 def adaptive_max_pool(

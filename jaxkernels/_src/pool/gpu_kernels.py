@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkernels._src import arguments, launch
+from jaxkernels._src import arguments, gpu_launch
+from jaxkernels._src.gpu_launch import Tile
 from jaxkernels._src.indexing import across, blocks, down, fold, power_of_two, split, within
-from jaxkernels._src.launch import Tile
 from jaxkernels._src.pool import tables
 from jaxkernels._src.pool.spec import PoolSpec
 from jaxkernels._src.triton import Index, Matrix
@@ -158,7 +158,7 @@ def _run(
         kernel(_Block(image, split(pixel, extents[1]), lanes, (row, lanes), live), **matrices)
 
     shape = batch, *extents, channels
-    return launch.run(
+    return gpu_launch.run(
         f"{'max' if plan.spec.divisor is None else 'avg'}_pool_{name}",
         for_block,
         (blocks(channels, tile.channels), blocks(math.prod(shape[:3]), tile.pixels)),

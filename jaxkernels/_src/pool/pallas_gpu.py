@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkernels._src import autodiff, launch, twin
+from jaxkernels._src import autodiff, gpu_launch, twin
 from jaxkernels._src.pool import gpu_kernels as kernels
 from jaxkernels._src.pool.spec import PoolSpec
 
@@ -17,10 +17,10 @@ def refusal(spec: PoolSpec, x: jax.Array, *, interpret: bool) -> str | None:
         return f"the kernels pool over 2 spatial axes, and this window has {len(spec.axes)}"
     planes = x.shape[0] * x.shape[1 if spec.channels_first else -1]
     result_size = planes * math.prod(axis.out for axis in spec.axes)
-    return launch.refusal([x], result_size, interpret=interpret)
+    return gpu_launch.refusal([x], result_size, interpret=interpret)
 
 
-def pool(spec: PoolSpec, x: jax.Array, *, interpret: bool) -> jax.Array:
+def run(spec: PoolSpec, x: jax.Array, *, interpret: bool) -> jax.Array:
     plan = kernels.Plan(spec, interpret)
     reduce = _maximum if spec.divisor is None else _linear
     if not spec.channels_first:

@@ -56,7 +56,10 @@ def parse(
         axes = windows.slide(
             sizes, kernel, stride=stride, padding=padding, dilation=dilation, ceil_mode=ceil
         )
-        arguments.check_image_size("the output", [axis.out for axis in axes], channels)
+        cause = f"window={kernel} with stride={stride!r} and padding={padding!r}"
+        arguments.check_image_size(f"the output of {cause}", [a.out for a in axes], channels)
+        # Every form has a count for each window of an axis.
+        arguments.check_table(cause, 1, max(axis.out for axis in axes))
         return PoolSpec(axes, channels_first, divisor)
 
     return arguments.in_data_format(data_format, parse_in)
@@ -71,7 +74,7 @@ def parse_adaptive(
     def parse_in(channels_first: bool) -> AdaptiveSpec:
         why = f", as size={outs} declares"
         sizes, channels = arguments.image_shape("x", x, len(outs), channels_first, why)
-        arguments.check_image_size("the output", outs, channels)
+        arguments.check_image_size(f"the output of size={outs}", outs, channels)
         return AdaptiveSpec(sizes, outs, channels_first)
 
     return arguments.in_data_format(data_format, parse_in)

@@ -1,9 +1,11 @@
 """What each pooling window covers along one axis, and what its average divides by."""
 
+import math
+
 import numpy as np
 import numpy.typing as npt
 
-from jaxkernels._src import data_format
+from jaxkernels._src import arguments, data_format
 from jaxkernels._src.pool.spec import AdaptiveSpec, PoolSpec
 from jaxkernels._src.taps import Taps
 from jaxkernels._src.windows import Sliding
@@ -30,6 +32,8 @@ def divisors(spec: PoolSpec) -> list[npt.NDArray[np.int64]]:
 
 def sliding(spec: PoolSpec) -> dict[int, Taps]:
     positions = data_format.spatial_axes(len(spec.axes) + 2, spec.channels_first)
+    for axis in spec.axes:
+        arguments.check_table(f"x with a window of {axis.kernel}", axis.size, axis.out, axis.kernel)
     factors = [None] * len(spec.axes) if spec.divisor is None else divisors(spec)
     tables = {}
     for position, axis, factor in zip(positions, spec.axes, factors, strict=True):
@@ -41,6 +45,9 @@ def sliding(spec: PoolSpec) -> dict[int, Taps]:
 
 def adaptive(spec: AdaptiveSpec, *, average: bool) -> dict[int, Taps]:
     positions = data_format.spatial_axes(len(spec.sizes) + 2, spec.channels_first)
+    for size, out in zip(spec.sizes, spec.outs, strict=True):
+        longest = (size + 2 * out - math.gcd(size, out) - 1) // out
+        arguments.check_table(f"x with size={spec.outs}", size, out, longest)
     tables = {}
     for position, size, out in zip(positions, spec.sizes, spec.outs, strict=True):
         edges = np.arange(out + 1) * size

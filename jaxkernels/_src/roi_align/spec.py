@@ -28,6 +28,16 @@ class RoiSpec:
     # With "max", ONNX's rule: the largest of the samples' weighted corners, not of their sums.
     max_of_corners: bool = False
 
+    def __post_init__(self) -> None:
+        # The steps of an adaptive bin are counted in int32.
+        steps = math.prod(size + SPARE_SAMPLES for size in self.sizes)
+        steps *= 4 if self.max_of_corners else 1
+        if self.sampling_ratio is None and steps > arguments.MAX_IMAGE_ELEMENTS:
+            raise ValueError(
+                f"in an image of {self.sizes}, a bin could take 2**31 samples or more; "
+                "give a fixed sampling_ratio"
+            )
+
 
 def _check_boxes(boxes: Array, batch_indices: Array) -> None:
     arguments.array_type("boxes", boxes)
@@ -36,6 +46,8 @@ def _check_boxes(boxes: Array, batch_indices: Array) -> None:
             f"boxes has shape {boxes.shape}, but must be (K, 4), as x1, y1, x2, y2; "
             "each box's image goes in batch_indices"
         )
+    if not jax.export.is_symbolic_dim(boxes.shape[0]):
+        arguments.check_int32("the number of boxes", boxes.shape[:1])
     if hasattr(batch_indices, "dtype") and not jnp.issubdtype(batch_indices.dtype, jnp.integer):
         raise TypeError(
             f"batch_indices has type {batch_indices.dtype}, but must be an integer type"
@@ -94,7 +106,8 @@ def parse(
 
     def parse_in(channels_first: bool) -> RoiSpec:
         sizes, channels = arguments.image_shape("x", x, 2, channels_first)
-        arguments.check_image_size("the result", outs, channels)
+        arguments.check_sampled("x", sizes)
+        arguments.check_image_size(f"the result of size={outs}", outs, channels)
         _check_batch(x.shape[0], sizes, batch_indices)
         return RoiSpec(sizes, outs, scale, ratio, *options, channels_first)
 

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from jaxkernels._src import arguments
+from jaxkernels.compat import _names
 from jaxkernels.compat.onnx import _activation, _conv, _pool, _resize, _sampling
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -33,6 +34,20 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Sigmoid": _activation.sigmoid,
     "Swish": _activation.swish,
     "Tanh": _activation.tanh,
+}
+# The inputs and attributes that each of the core's arguments can come from.
+_SOURCES = {
+    "x": ("X", "input"),
+    "weight": ("W",),
+    "bias": ("B",),
+    "boxes": ("rois",),
+    "indices": ("I",),
+    "window": ("kernel_shape",),
+    "stride": ("strides",),
+    "padding": ("pads", "output_shape", "output_padding"),
+    "dilation": ("dilations",),
+    "groups": ("group",),
+    "size": ("output_height", "output_width", "output_shape"),
 }
 
 
@@ -62,12 +77,19 @@ def run_node(
     if not isinstance(attributes, Mapping):
         raise TypeError(f"attributes must map names to values, got {type(attributes).__name__}")
     operator = _OPERATORS[op_type]
-    _check_signature(op_type, inspect.signature(operator), inputs, attributes)
+    signature = inspect.signature(operator)
+    _check_signature(op_type, signature, inputs, attributes)
     count, most = arguments.integer("num_outputs", num_outputs), 2 if op_type == "MaxPool" else 1
     if count > most:
         raise ValueError(f"num_outputs must be at most {most} for {op_type}, got {count}")
-    outputs = operator(*inputs, **attributes)
-    return (outputs,) if most == 1 else tuple(compute() for compute in outputs[:count])
+    names = {
+        core: " or ".join(own)
+        for core, sources in _SOURCES.items()
+        if (own := [name for name in sources if name in signature.parameters])
+    }
+    with _names.known_as(**names):
+        outputs = operator(*inputs, **attributes)
+        return (outputs,) if most == 1 else tuple(compute() for compute in outputs[:count])
 
 
 def _check_signature(

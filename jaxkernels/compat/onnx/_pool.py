@@ -125,6 +125,7 @@ def max_unpool(
     if X.size == 0:
         return jnp.zeros_like(X, shape=shape)
     # Indices count through the whole tensor, so it is unpooled as one signal.
+    arguments.check_image_size(f"the whole output of {output_shape=} and {strides=}", shape, 1)
     values, places = X.reshape(1, -1, 1), I.reshape(1, -1, 1)
     return indexed.max_unpool(values, places, (math.prod(shape),)).reshape(shape)
 

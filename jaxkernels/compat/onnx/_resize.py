@@ -96,7 +96,11 @@ def resize(
     )
     if any(min(axis.size, axis.out) < 1 for axis in spec.axes):
         raise ValueError(f"{scales=} and {sizes=} resize {extents} to {outs}, but none may be 0")
-    arguments.check_image_size("the output", [axis.out for axis in spec.axes], 1)
+    cause = f"X with {scales=} and {sizes=}"
+    arguments.check_image_size(f"the output of {cause}", [axis.out for axis in spec.axes], 1)
+    for axis in spec.axes:
+        slots = 1 if method == "nearest" else _filters.slots(*_filter(spec, axis))
+        arguments.check_table(cause, axis.size, axis.out, slots)
     return _resize(spec, X)
 
 
@@ -154,15 +158,18 @@ def _sources(mode: str, axis: _Axis) -> _filters.Vector:
     return shift + (outputs + 0.5) / axis.scale - 0.5
 
 
+def _filter(spec: _Spec, axis: _Axis) -> tuple[_filters.Filter, float]:
+    """The filter, and how much it is widened."""
+    kernel = _filters.LINEAR if spec.mode == "linear" else _filters.cubic(spec.cubic_coefficient)
+    return kernel, max(1 / axis.scale, 1) if spec.antialias else 1
+
+
 def _taps(spec: _Spec, axis: _Axis, sources: _filters.Vector) -> Taps:
     if spec.mode == "nearest":
         return _filters.nearest(axis.size, _ROUNDINGS[spec.rounding](sources))
+    kernel, stretch = _filter(spec, axis)
     return _filters.centred(
-        axis.size,
-        sources,
-        _filters.LINEAR if spec.mode == "linear" else _filters.cubic(spec.cubic_coefficient),
-        stretch=max(1 / axis.scale, 1) if spec.antialias else 1,
-        drop_outside=spec.exclude_outside,
+        axis.size, sources, kernel, stretch=stretch, drop_outside=spec.exclude_outside
     )
 
 

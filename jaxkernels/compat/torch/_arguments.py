@@ -7,8 +7,10 @@ import jax
 
 from jaxkernels._src import arguments
 from jaxkernels._src.arguments import Array
+from jaxkernels.compat import _names
 
 FORMAT = "channels_first"
+in_own_words = _names.known_as(x="input", window="kernel_size", size="output_size")
 
 
 def ints(name: str, value: object, rank: int, *, minimum: int = 1) -> tuple[int, ...]:

@@ -71,6 +71,7 @@ def conv_transpose3d(
     return _convolve(core, 3, input, weight, bias, stride, pads, dilation, groups)
 
 
+@_arguments.in_own_words
 def deform_conv2d(
     input: Array,
     offset: Array,
@@ -121,6 +122,7 @@ def _transposed(
     return functools.partial(core, output_padding=extra), pads
 
 
+@_arguments.in_own_words
 def _convolve(
     core: Callable[..., jax.Array],
     rank: int,

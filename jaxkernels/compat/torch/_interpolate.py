@@ -11,7 +11,7 @@ from jaxkernels._src import arguments, dispatch, separable
 from jaxkernels._src.arguments import Array, Bool, Float, Ints
 from jaxkernels._src.pool import api as pool
 from jaxkernels._src.taps import Taps
-from jaxkernels.compat import _filters
+from jaxkernels.compat import _filters, _names
 from jaxkernels.compat.torch import _arguments
 
 # Each mode, with the number of spatial axes that it needs.
@@ -53,6 +53,7 @@ class _Spec:
     antialias: bool
 
 
+@_names.known_as(x="input")
 def interpolate(
     input: Array,
     size: Ints | None = None,
@@ -75,9 +76,16 @@ def interpolate(
         raise ValueError("mode='lanczos' needs antialias=True, and refuses align_corners=True")
     axes = _axes(sizes, size, scale_factor, recompute_scale_factor)
     outs = [axis.out for axis in axes]
-    arguments.check_image_size("the output", outs, channels)
+    cause = f"{scale_factor=}" if size is None else f"{size=}"
+    arguments.check_image_size(f"the output of {cause}", outs, channels)
     if mode == "area":
         return pool.adaptive_avg_pool(input, outs, data_format=_arguments.FORMAT)
+    for axis in axes:
+        kernel = _ANTIALIASED.get(mode, _filters.LINEAR)
+        widens = smooth or mode == "inter-area"
+        stretch = max(_ratio(axis, aligned, float), 1) if widens else 1
+        slots = 1 if mode in _NEAREST else _filters.slots(kernel, stretch)
+        arguments.check_table(cause, axis.size, axis.out, slots)
     return _interpolate(_Spec(axes, mode, aligned, smooth), input)
 
 

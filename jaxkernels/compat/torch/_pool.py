@@ -218,6 +218,7 @@ def _maxima(
     return _arguments.batched(with_last_nan if wanted else maximum, rank, input)
 
 
+@_arguments.in_own_words
 def _max_pool(
     rank: int,
     input: Array,
@@ -238,6 +239,7 @@ def _max_pool(
     return (values, *indices) if indices else values
 
 
+@_arguments.in_own_words
 def _avg_pool(
     rank: int,
     input: Array,
@@ -273,6 +275,7 @@ def _adaptive_options(sizes: Sequence[int], output_size: object) -> dict[str, An
     return {"size": arguments.integers("output_size", items, len(sizes)), "data_format": FORMAT}
 
 
+@_arguments.in_own_words
 def _adaptive_max_pool(
     rank: int, input: Array, output_size: object, return_indices: object
 ) -> Maxima:
@@ -282,6 +285,7 @@ def _adaptive_max_pool(
     return _maxima(rank, input, maximum, with_indices, return_indices)
 
 
+@_arguments.in_own_words
 def _adaptive_avg_pool(rank: int, input: Array, output_size: object) -> jax.Array:
     options = _adaptive_options(_arguments.spatial_extents(input, rank), output_size)
     y: jax.Array = _arguments.batched(
@@ -290,6 +294,7 @@ def _adaptive_avg_pool(rank: int, input: Array, output_size: object) -> jax.Arra
     return y
 
 
+@_arguments.in_own_words
 def _max_unpool(
     rank: int, input: Array, indices: Array, window: Sequence[object], output_size: object
 ) -> jax.Array:

@@ -16,6 +16,7 @@ from jaxkernels.compat.torch import _arguments
 _METHODS = {"bilinear": "linear", "nearest": "nearest", "bicubic": "cubic"}
 
 
+@_arguments.in_own_words
 def grid_sample(
     input: Array,
     grid: Array,
@@ -41,6 +42,7 @@ def affine_grid(theta: Array, size: Ints, align_corners: Bool | None = None) -> 
     return grids.affine_grid(theta, outs, align_corners=_arguments.corners(align_corners))
 
 
+@_arguments.in_own_words
 def roi_align(
     input: Array,
     boxes: Array | Sequence[Array],
@@ -77,10 +79,23 @@ def _corners_and_images(boxes: Array | Sequence[Array], batch: int) -> tuple[Arr
 
     if not isinstance(boxes, Sequence):
         check(boxes, 5)
-        return boxes[:, 1:], boxes[:, 0].astype(np.int32)
+        return boxes[:, 1:], _images(boxes[:, 0], batch)
     if not 1 <= len(boxes) <= batch:
         raise ValueError(f"boxes has {len(boxes)} entries, but input has {batch} images")
     for array in boxes:
         check(array, 4)
     counts = [len(array) for array in boxes]
-    return jnp.concatenate(boxes), np.repeat(np.arange(len(boxes), dtype=np.int32), counts)
+    wide = np.result_type(*(arguments.accumulator(jnp.result_type(array)) for array in boxes))
+    corners = jnp.concatenate([array.astype(wide) for array in boxes])
+    return corners, np.repeat(np.arange(len(boxes), dtype=np.int32), counts)
+
+
+def _images(column: Array, batch: int) -> Array:
+    """The boxes' batch indices. Converted as it is, a NaN would become image 0."""
+    if isinstance(column, jax.core.Tracer):
+        return jnp.where(jnp.isnan(column), -1, column).astype(np.int32)
+    known = np.asarray(column, np.float64)
+    stop = arguments.MAX_IMAGE_ELEMENTS if jax.export.is_symbolic_dim(batch) else batch
+    if (stray := known[~((known > -1) & (known < stop))]).size:
+        raise ValueError(f"boxes holds the batch index {stray[0]}, but input has {batch} images")
+    return known.astype(np.int32)

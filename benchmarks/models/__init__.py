@@ -1,0 +1,1 @@
+"""The race between training steps of whole models."""
