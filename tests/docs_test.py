@@ -11,8 +11,7 @@ ROOT = pathlib.Path(__file__).parent.parent
 def examples():
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))):
         blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-        # The GPU page's examples need a GPU.
-        if blocks and page.stem != "gpu":
+        if blocks:
             yield page.stem, "\n".join(blocks)
 
 

@@ -37,6 +37,12 @@ class Call:
     def __call__(self, arrays):
         return self._run(getattr(jk, self.name), arrays)
 
+    def train(self, arrays, cotangent, function=None):
+        """The result and the float arrays' gradients. `function` stands in for this call."""
+        floats = {name: arrays[name] for name in self.arrays}
+        y, pull = jax.vjp(lambda floats: (function or self)(arrays | floats), floats)
+        return y, pull(cotangent)[0]
+
     def reference(self, **arrays):
         return self._run(getattr(jk.reference, self.name), arrays)
 
@@ -123,6 +129,7 @@ _TABLE = [
         ),
     ),
 ]
+CALLS = list({call.name: call for call, *_ in _TABLE}.values())
 FORMS = [(call, form) for call, *names in _TABLE for form in names or ["automatic"]]
 
 

@@ -54,12 +54,7 @@ class ShardedBatchTest(_TestCase):
         call = _one_image_a_device(call)
         mesh = jax.sharding.Mesh(self.devices, ("batch",), axis_types=(axis_type,))
         function = wrap(call, mesh, call.specs)
-
-        def train(arrays, cotangent):
-            floats = {name: arrays[name] for name in call.arrays}
-            y, pull = jax.vjp(lambda floats: function(arrays | floats), floats)
-            return y, pull(cotangent)[0]
-
+        train = functools.partial(call.train, function=function)
         with forms.use(form), jax.set_mesh(mesh):
             args = jax.device_put((call.all_arrays, call.cotangent), (call.specs, jax.P("batch")))
             compiled = jax.jit(train).lower(*args).compile()

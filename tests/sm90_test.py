@@ -5,24 +5,22 @@ With `JAXKERNELS_REQUIRE_SM90=1`, a missing plugin or backend is a failure and n
 
 import dataclasses
 import os
-import pathlib
 import re
-import sys
 
 import jax
 import jax.numpy as jnp
+import operator_calls
 import sm90
 from absl.testing import absltest, parameterized
 
-sys.path.append(str(pathlib.Path(__file__).parents[1]))
-
-from benchmarks.gpu import workloads
+from benchmarks.accelerator import workloads
+from benchmarks.accelerator.target import Target
 from jaxkernels._src import gpu_launch, indexing, triton
 from jaxkernels.bench import _workload
 
 
 def _varied(name, shapes=None, dtype=None, channels_first=False, **options):
-    workload = workloads.FULL[name]
+    workload = workloads.GPU[name]
     return dataclasses.replace(
         workload,
         shapes=shapes or workload.shapes,
@@ -39,7 +37,7 @@ _DEFORM, _MAX, _AVG = (
 _GROUPED = _workload.deformable(
     (8, 50, 84, 96), 48, (3, 3), groups=2, offset_groups=3, modulated=False, stride=2, bias=False
 )
-_WORKLOADS = {k: w for k, w in workloads.FULL.items() if w.operator in workloads.HAS_KERNELS} | {
+_WORKLOADS = {k: w for k, w in workloads.GPU.items() if Target("gpu").has_kernel(w)} | {
     "deform bfloat16 relu6": _varied(_DEFORM, dtype="bfloat16", activation="relu6"),
     "deform highest": _varied(_DEFORM, precision="highest"),
     "deform float64": _varied(_DEFORM, dtype="float64"),
@@ -76,6 +74,11 @@ class CompileTest(parameterized.TestCase):
         if workload.operator == "deform_conv2d":
             backward = {"input_gradient", "field_gradient", "weight_gradient"}
         self.assertEqual(kernels, {"forward"} | (backward if trains else set()))
+
+    @parameterized.named_parameters((f"_{call.name}", call) for call in operator_calls.CALLS)
+    def test_the_xla_path_compiles(self, call):
+        compiled = sm90.build(call.train, call.all_arrays, call.cotangent)
+        self.assertIn(f"jit({call.name})", compiled.as_text())
 
     @parameterized.named_parameters(
         ("spill", gpu_launch.Tile(128, 16, 256, warps=4), "spill"),

@@ -32,7 +32,7 @@ class TransformationsTest(operator_calls.TestCase):
         support.assert_gradients(gradients, call.reference, call.arrays, call.cotangent)
 
     def test_the_table_holds_every_operator(self):
-        self.assertCountEqual({call.name for call, _ in operator_calls.FORMS}, jk.reference.__all__)
+        self.assertCountEqual([call.name for call in operator_calls.CALLS], jk.reference.__all__)
 
     @each_form()
     def test_vmap_of_each_argument(self, call, form):

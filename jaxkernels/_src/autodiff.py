@@ -5,7 +5,7 @@ transpose are one primitive here, whose transpose is the same primitive with the
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 Function = Callable[..., jax.Array]
 Arrays = Sequence[jax.Array]
+_Tree = TypeVar("_Tree")
 
 
 def linear(apply: Function, transpose: Function, x: jax.Array, *fixed: jax.Array) -> jax.Array:
@@ -26,7 +27,7 @@ def linear(apply: Function, transpose: Function, x: jax.Array, *fixed: jax.Array
     (result,) = linear_map(
         lambda fixed, xs: [apply(*xs, *fixed)],
         lambda fixed, gs: [transpose(*gs, *fixed)],
-        *_varying_alike(fixed, [x]),
+        *varying_alike((fixed, [x])),
     )
     return result
 
@@ -57,7 +58,7 @@ def with_gradient(
         return function(*primals), tangent
 
     function.defjvp(jvp, symbolic_zeros=True)
-    return function(*_varying_alike(args)[0])
+    return function(*varying_alike(args))
 
 
 def only(wanted: Sequence[int], function: Callable[..., Arrays], *args: jax.Array) -> Arrays:
@@ -69,16 +70,17 @@ def only(wanted: Sequence[int], function: Callable[..., Arrays], *args: jax.Arra
     return results
 
 
-def _varying_alike(*groups: Arrays) -> list[Arrays]:
+def varying_alike(tree: _Tree) -> _Tree:
     """Under `shard_map`, marks all as varying, so that JAX sums a shared weight's gradient."""
-    varying = [jax.typeof(x).manual_axis_type.varying for group in groups for x in group]
+    varying = [jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree)]
     axes = frozenset().union(*varying)
 
     def cast(x: jax.Array) -> jax.Array:
         missing = tuple(axes - jax.typeof(x).manual_axis_type.varying)
         return lax.pcast(x, missing, to="varying") if missing else x
 
-    return [[cast(x) for x in group] for group in groups]
+    result: _Tree = jax.tree.map(cast, tree)
+    return result
 
 
 _Map = Callable[[Arrays, Arrays], Arrays]

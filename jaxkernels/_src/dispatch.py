@@ -8,27 +8,36 @@ from typing import Any, TypeVar
 import jax
 from jax import lax
 
+from jaxkernels._src import autodiff
+
 Kernel = Callable[..., jax.Array]
 _Result = TypeVar("_Result")
 
 
-def operator(name: str, compute: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Jits `compute(spec, *arrays)` under `name`, which profiles and HLO dumps then show."""
+def operator(
+    name: str, compute: Callable[..., _Result], *, batched_like: int = 0
+) -> Callable[..., _Result]:
+    """Jits `compute(spec, *arrays)` under `name`, which profiles and HLO dumps then show.
+
+    The results have the batch of `arrays[batched_like]`.
+    """
 
     def call(spec: object, *arrays: Any) -> Any:
         kernel = functools.partial(compute, spec)
-        explicit = any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(arrays))
-        return _on_automatic_axes(kernel, *arrays) if explicit else kernel(*arrays)
+        # Here, or shard_map would send a bias's gradient between devices before it is summed.
+        arrays = autodiff.varying_alike(arrays)
+        if any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(arrays)):
+            return _on_automatic_axes(kernel, jax.typeof(arrays[batched_like]).sharding, *arrays)
+        return kernel(*arrays)
 
     call.__name__ = call.__qualname__ = name
     return jax.jit(call, static_argnums=0)
 
 
-def _on_automatic_axes(kernel: Callable[..., Any], *arrays: Any) -> Any:
-    """Leaves explicit mesh axes to the compiler, and shards each result like the first array."""
+def _on_automatic_axes(kernel: Callable[..., Any], like: Any, *arrays: Any) -> Any:
+    """Leaves explicit mesh axes to the compiler, and shards each result as `like` says."""
     types = [jax.typeof(x).sharding for x in jax.tree.leaves(arrays)]
     mesh = next(sharding.mesh for sharding in types if any(sharding.spec))
-    like = types[0]
 
     def sharding(result: Any) -> jax.NamedSharding:
         pieces = [

@@ -47,7 +47,7 @@ class Plan:
     spec: DeformSpec
     batch: int
     interpret: bool
-    largest_tile: int | None = None
+    largest_tile: int = _TILE
 
     @property
     def grid(self) -> sampling.Grid:
@@ -80,7 +80,7 @@ class Plan:
 
     @property
     def tiles(self) -> int:
-        return blocks(self.spec.pixels, self.largest_tile or _TILE)
+        return blocks(self.spec.pixels, self.largest_tile)
 
     @property
     def tile(self) -> int:

@@ -17,7 +17,7 @@ def _compute(
 
 
 # Takes a parsed spec, in which a front end may have set `max_of_corners`.
-run = dispatch.operator("roi_align", _compute)
+run = dispatch.operator("roi_align", _compute, batched_like=1)
 
 
 def roi_align(

@@ -15,7 +15,7 @@ def faults(stages: Mapping[str, Any], groups: Groups) -> list[str]:
             if not record.get("agrees", True):
                 found.append(f"{group}: {name} disagrees with {record['compared_with']}")
             # A candidate tile may well be one that does not compile.
-            elif "error" in record and (not name.startswith("Tile") or "default" in name):
+            elif "error" in record and (not name.startswith("tile") or "default" in name):
                 found.append(f"{group}: {name} failed")
     return found
 

@@ -1,4 +1,4 @@
-"""Tests the GPU kernels, races them and sweeps their tiles, and writes one results file."""
+"""Tests the GPU or TPU kernels, races them and sweeps their tiles, and writes one results file."""
 
 import datetime
 import json
@@ -13,14 +13,18 @@ from typing import Any
 
 from absl import app, flags
 
-from benchmarks.gpu import ours, report, stages, worker
+from benchmarks.accelerator import report, stages, target, worker
 
-_OUTPUT = flags.DEFINE_string("output", None, "The results file; by default ./gpu-results.json.")
+_OUTPUT = flags.DEFINE_string("output", None, "By default ./accelerator-results.json.")
 _BUDGET = flags.DEFINE_float("budget", 450, "Seconds for all stages together.", lower_bound=1)
-_REHEARSE = flags.DEFINE_bool(
-    "rehearse", False, "Tiny shapes on the CPU, in the interpreter: checks this command only."
+_REHEARSE = flags.DEFINE_enum(
+    "rehearse",
+    None,
+    target.PLATFORMS,
+    "Interpret this platform's kernels on the CPU, at tiny shapes: checks this command only.",
+    case_sensitive=False,
 )
-_REHEARSAL = "REHEARSAL on a CPU, in the interpreter. Its times say nothing about any GPU."
+_REHEARSAL = "REHEARSAL on a CPU, in the interpreter. Its times say nothing about any accelerator."
 
 
 def _platform() -> str:
@@ -32,24 +36,26 @@ def _platform() -> str:
 def main(argv: Sequence[str]) -> int:
     if argv[1:]:
         raise app.UsageError(f"unexpected arguments: {argv[1:]}")
-    start, rehearse = time.monotonic(), _REHEARSE.value
+    start, platform = time.monotonic(), _REHEARSE.value
+    rehearse = platform is not None
     if rehearse:
         os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
-    elif (platform := _platform()) not in ours.DEVICE_LINES:
-        raise app.UsageError(f"JAX runs on {platform!r}, not on a GPU; try --rehearse")
-    path = pathlib.Path(_OUTPUT.value or f"gpu-{'rehearsal' if rehearse else 'results'}.json")
+    elif (platform := _platform()) not in target.PLATFORMS:
+        raise app.UsageError(f"JAX runs on {platform!r}, not on a GPU or TPU; try --rehearse=gpu")
+    default = f"accelerator-{'rehearsal' if rehearse else 'results'}.json"
+    path = pathlib.Path(_OUTPUT.value or default)
     path.parent.mkdir(parents=True, exist_ok=True)
     results: dict[str, Any] = {
         "kind": _REHEARSAL if rehearse else "measurement",
         "date": datetime.date.today().isoformat(),
         "python": sys.version.split()[0],
-        "precision": "default: float32 products may use TF32, in every contestant",
+        "precision": "default: float32 products may use TF32, or bfloat16 on a TPU, for everyone",
         "stages": {},
     }
     with tempfile.TemporaryDirectory() as directory:
         scratch = pathlib.Path(directory)
         budget = _BUDGET.value - (time.monotonic() - start)
-        for stage, outcome in stages.run_all(scratch, budget, rehearse):
+        for stage, outcome in stages.run_all(scratch, budget, target.Target(platform, rehearse)):
             groups = worker.read(scratch)
             results["stages"][stage] = outcome
             results["machine"] = groups.pop("machine", {})

@@ -11,7 +11,8 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from benchmarks.gpu import entry, workloads
+from benchmarks.accelerator import entry
+from benchmarks.accelerator.target import Target
 
 JOURNAL = "journal.jsonl"
 
@@ -48,18 +49,14 @@ def work(
         check_device()
 
 
-def main(module_name: str, function: str, mode: str, directory: str) -> None:
+def main(module_name: str, platform: str, mode: str, directory: str) -> None:
     module, scratch = (
-        importlib.import_module(f"benchmarks.gpu.{module_name}"),
+        importlib.import_module(f"benchmarks.accelerator.{module_name}"),
         pathlib.Path(directory),
     )
     for name, value in module.describe().items():
         write(scratch, "machine", name, value)
-    rehearse = mode == "rehearse"
-    entries = getattr(module, function)(
-        workloads.REHEARSAL if rehearse else workloads.FULL, rehearse
-    )
-    work(entries, scratch, module.check_device)
+    work(module.entries(Target(platform, mode == "rehearse")), scratch, module.check_device)
 
 
 if __name__ == "__main__":

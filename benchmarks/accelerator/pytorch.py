@@ -3,14 +3,15 @@
 import functools
 import importlib.metadata
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from benchmarks.gpu import workloads
-from benchmarks.gpu.entry import Entry, Runner
+from benchmarks.accelerator import workloads
+from benchmarks.accelerator.entry import Entry, Runner
+from benchmarks.accelerator.target import Target
 from jaxkernels.bench._workload import Workload
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -32,13 +33,13 @@ def check_device() -> None:
         torch.cuda.synchronize()
 
 
-def race(suite: Mapping[str, Workload], rehearse: bool) -> Iterator[Entry]:
-    if _DEVICE == "cpu" and not rehearse:
+def entries(target: Target) -> Iterator[Entry]:
+    if _DEVICE == "cpu" and not target.rehearse:
         raise RuntimeError("this PyTorch cannot use the GPU")
     # JAX's default precision multiplies float32 as TF32, so the rivals may too.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
     torch.backends.cudnn.benchmark = True
-    for (name, workload), train in itertools.product(suite.items(), (False, True)):
+    for (name, workload), train in itertools.product(target.suite.items(), (False, True)):
         if workload.operator == "deform_conv2d":
             rivals = {"torchvision": (_torchvision, False), "plain convolution": (_plain, True)}
         else:

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.gpu` must survive its contestants, and must not trust them."""
+"""`python -m benchmarks.accelerator` must survive its contestants, and must not trust them."""
 
 import pathlib
 import sys
@@ -9,9 +9,7 @@ from unittest import mock
 import numpy as np
 from absl.testing import absltest
 
-sys.path.append(str(pathlib.Path(__file__).parents[1]))
-
-from benchmarks.gpu import entry, report, stages, worker
+from benchmarks.accelerator import entry, report, stages, worker
 
 
 def _entry(name, call):

@@ -11,37 +11,42 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from benchmarks.gpu import worker
+from benchmarks.accelerator import worker
+from benchmarks.accelerator.target import Target
 
 ROOT = pathlib.Path(__file__).parents[2]
 # Each stage's share of the budget. What one leaves over is divided among those after it.
-_SHARES = {"tests": 2.5, "ours race": 4.0, "pytorch race": 2.0, "ours sweep": 2.0}
+_SHARES = {"tests": 2.5, "ours": 4.0, "pytorch": 2.0, "sweep": 2.0}
 # A worker that is silent for this many seconds is taken to hang.
 _PATIENCE = 75
 _REAL_TESTS = "RealDeformConvTest or RealPoolTest or RealKernelsTest"
+_REHEARSED_TESTS = "InterpretedKernelsTest and reverse_mode"
 
 
-def run_all(scratch: pathlib.Path, budget: float, rehearse: bool) -> Iterator[tuple[str, Any]]:
+def run_all(scratch: pathlib.Path, budget: float, target: Target) -> Iterator[tuple[str, Any]]:
     """Yields each stage's name and outcome."""
     end, shares = time.monotonic() + budget, dict(_SHARES)
-    for stage in _SHARES:
+    if target.platform == "tpu":
+        del shares["pytorch"]
+    for stage in list(shares):
         start = time.monotonic()
         deadline = start + (end - start) * shares[stage] / sum(shares.values())
         del shares[stage]
         print(f"== {stage}: up to {deadline - start:.0f} s", flush=True)
         if stage == "tests":
-            outcome = _tests(scratch, deadline, rehearse)
+            outcome = _tests(scratch, deadline, target)
         else:
-            outcome = _entries(stage, scratch, deadline, rehearse)
+            outcome = _entries(stage, scratch, deadline, target)
         yield stage, outcome | {"seconds": round(time.monotonic() - start, 1)}
 
 
-def _tests(scratch: pathlib.Path, deadline: float, rehearse: bool) -> dict[str, Any]:
-    selection = "InterpretedKernelsTest and fused" if rehearse else _REAL_TESTS
-    command = [sys.executable, "-m", "pytest", "tests/pallas_gpu_test.py", "-k", selection]
+def _tests(scratch: pathlib.Path, deadline: float, target: Target) -> dict[str, Any]:
+    selection = _REHEARSED_TESTS if target.rehearse else _REAL_TESTS
+    command = [sys.executable, "-m", "pytest", f"tests/pallas_{target.platform}_test.py", "-k", selection]
     # One line a test, so that a run that is stopped still tells which ones passed.
     command += ["-vv", "--tb=short", "-W", "ignore::DeprecationWarning"]
-    if importlib.util.find_spec("xdist") and not rehearse:
+    # Processes can share a GPU, but not a TPU.
+    if importlib.util.find_spec("xdist") and target == Target("gpu"):
         command += ["-n", str(min(os.cpu_count() or 1, 12))]
     log = scratch / "tests.log"
     with log.open("w") as output:
@@ -57,11 +62,11 @@ def _tests(scratch: pathlib.Path, deadline: float, rehearse: bool) -> dict[str, 
     }
 
 
-def _entries(stage: str, scratch: pathlib.Path, deadline: float, rehearse: bool) -> dict[str, Any]:
-    mode = "rehearse" if rehearse else "measure"
-    command = [sys.executable, "-m", "benchmarks.gpu.worker", *stage.split(), mode, str(scratch)]
+def _entries(stage: str, scratch: pathlib.Path, deadline: float, target: Target) -> dict[str, Any]:
+    arguments = stage, target.platform, "rehearse" if target.rehearse else "measure", str(scratch)
+    command = [sys.executable, "-m", "benchmarks.accelerator.worker", *arguments]
     # Apart from JAX, PyTorch has the GPU's profiler and its own cuDNN to itself.
-    environment = {"JAX_PLATFORMS": "cpu"} if stage.startswith("pytorch") else {}
+    environment = {"JAX_PLATFORMS": "cpu"} if stage == "pytorch" else {}
     while True:
         before = worker.read(scratch)
         status = supervise(command, environment, deadline, journal=scratch / worker.JOURNAL)

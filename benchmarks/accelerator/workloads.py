@@ -10,8 +10,6 @@ import numpy as np
 from jaxkernels.bench import _workload
 from jaxkernels.bench._workload import Arrays, Workload
 
-HAS_KERNELS = ("deform_conv2d", "max_pool", "avg_pool")
-
 
 def _deform(x: tuple[int, ...], out: int | None = None, **options: Any) -> Workload:
     return _workload.deformable(x, out or x[-1], (3, 3), padding=1, **options)
@@ -33,10 +31,8 @@ def _typed(dtypes: tuple[str, ...], workloads: dict[str, Workload]) -> dict[str,
     }
 
 
-# Half precision is float16, which every version of torchvision's kernel has.
-FULL = _typed(
-    ("float16", "float32"),
-    {
+def _suite(half: str) -> dict[str, Workload]:
+    in_both_types = {
         "deform 8x50x84x256": _deform((8, 50, 84, 256)),
         "deform 8x200x336x64": _deform((8, 200, 336, 64)),
         "max pool 8x200x336x64": _halve("max", (8, 200, 336, 64)),
@@ -48,14 +44,18 @@ FULL = _typed(
         "deform depthwise 8x100x168x128": _deform((8, 100, 168, 128), groups=128),
         "deform 16x25x42x512": _deform((16, 25, 42, 512)),
         "deform 8x100x168x128": _deform((8, 100, 168, 128)),
-    },
-) | _typed(
-    ("float16",),
-    {
+    }
+    in_half = {
         "nearest x2 8x50x84x256": _double("nearest", (8, 50, 84, 256)),
         "deform 8x100x168x48 to 27": _deform((8, 100, 168, 48), 27),
-    },
-)
+    }
+    return _typed((half, "float32"), in_both_types) | _typed((half,), in_half)
+
+
+# Every version of torchvision's kernel has float16.
+GPU = _suite("float16")
+# The TPU kernels pad each weight group to 128 channels, which a depthwise layer cannot afford.
+TPU = {name: workload for name, workload in _suite("bfloat16").items() if "depthwise" not in name}
 
 REHEARSAL = _typed(
     ("float32",),
@@ -71,6 +71,8 @@ REHEARSAL = _typed(
 SWEPT = (
     "deform 8x50x84x256 float16",
     "deform 8x200x336x64 float16",
+    "deform 8x50x84x256 bfloat16",
+    "deform 8x200x336x64 bfloat16",
     "deform 8x50x84x256 float32",
     "deform depthwise 8x100x168x128 float16",
     "max pool 8x200x336x64 float16",
@@ -86,7 +88,7 @@ def group(name: str, train: bool) -> str:
 @functools.lru_cache(maxsize=1)
 def inputs(name: str) -> tuple[Arrays, Any]:
     """A workload's channels-last arrays, and a cotangent of its result."""
-    workload = (FULL | REHEARSAL)[name]
+    workload = (GPU | TPU | REHEARSAL)[name]
     arrays = workload.arrays()
     if "offset" in arrays:
         # torchvision adds offsets to coordinates in float16, which holds quarters up to 512.

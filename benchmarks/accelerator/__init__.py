@@ -1,0 +1,1 @@
+"""Proves the kernels on a GPU: `python -m benchmarks.accelerator`."""

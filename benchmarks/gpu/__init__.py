@@ -1,1 +1,0 @@
-"""Proves the kernels on a GPU: `python -m benchmarks.gpu`."""

@@ -1,0 +1,64 @@
+"""Compiles for TPUs, without one. `.ci/compile-tpu` installs what it needs.
+
+With `JAXKERNELS_REQUIRE_TPU_COMPILER=1`, a missing compiler is a failure and not a skip.
+"""
+
+import dataclasses
+import os
+import re
+
+import jax
+import mosaic
+import operator_calls
+import support
+from absl.testing import absltest, parameterized
+
+from benchmarks.accelerator import workloads
+from jaxkernels.bench import _workload
+
+
+def _layer(x, out, **options):
+    return _workload.deformable(x, out, (3, 3), padding=1, **options)
+
+
+# The kernels take float32 operands from either type, so one type of each shape is enough.
+_LAYERS = {
+    name: workload
+    for name, workload in workloads.TPU.items()
+    if workload.operator == "deform_conv2d" and workload.dtype == "bfloat16"
+} | {
+    "grouped v1 float32": _layer((2, 25, 42, 96), 48, groups=2, offset_groups=3, modulated=False),
+    "highest float32": _layer((2, 25, 42, 64), 64, precision="highest", activation="relu"),
+    "the largest image": _layer((1, 468, 468, 128), 128, stride=4),
+}
+
+
+class CompileTest(support.TestCase):
+    def setUp(self):
+        super().setUp()
+        if not mosaic.has_compiler():
+            required = os.environ.get("JAXKERNELS_REQUIRE_TPU_COMPILER") == "1"
+            (self.fail if required else self.skipTest)("Needs libtpu; see .ci/compile-tpu.")
+
+    @parameterized.named_parameters(
+        (f"_{name} {chip}", workload, chip)
+        for name, workload in _LAYERS.items()
+        for chip in mosaic.CHIPS
+    )
+    def test_kernels_fit_the_chip(self, workload, chip):
+        options = {**workload.options, "implementation": "pallas"}
+        forward = dataclasses.replace(workload, options=options).forward()
+        arrays = {k: jax.ShapeDtypeStruct(s, workload.dtype) for k, s in workload.shapes.items()}
+        train = _workload.with_gradients(forward)
+        text = mosaic.build(chip, train, arrays, jax.eval_shape(forward, arrays)).as_text()
+        kernels = set(re.findall(r"\bdeform_conv2d_(\w+)\)*/pallas_call", text))
+        self.assertEqual(kernels, {"forward", "input_gradient", "weight_gradient"})
+
+    @parameterized.named_parameters((f"_{call.name}", call) for call in operator_calls.CALLS)
+    def test_the_xla_path_compiles(self, call):
+        compiled = mosaic.build("v5e", call.train, call.all_arrays, call.cotangent)
+        self.assertIn(f"jit({call.name})", compiled.as_text())
+
+
+if __name__ == "__main__":
+    absltest.main()
