@@ -142,7 +142,11 @@ _ONNX_INPUTS = ("X", "input", "theta", "W", "offset", "B", "mask", "I", "grid", 
 _ONNX_INPUTS += ("batch_indices", "roi", "scales", "sizes")
 _ONNX_ACTIVATIONS = {"Exp": "exp", "Tanh": "tanh", "Relu": "relu", "Sigmoid": "sigmoid"}
 _ONNX_ACTIVATIONS |= {"LeakyRelu": "leaky_relu", "Swish": "swish"}
-_ONNX_CONVOLUTIONS = {"Conv": "conv", "ConvTranspose": "conv_transpose", "DeformConv": "deform_conv"}
+_ONNX_CONVOLUTIONS = {
+    "Conv": "conv",
+    "ConvTranspose": "conv_transpose",
+    "DeformConv": "deform_conv",
+}
 ONNX_OPERATORS = (*_ONNX_ACTIVATIONS, *_ONNX_CONVOLUTIONS, "AffineGrid", "GridSample", "RoiAlign")
 ONNX_OPERATORS += ("MaxPool", "AveragePool", "LpPool", "GlobalMaxPool", "GlobalAveragePool")
 ONNX_OPERATORS += ("MaxUnpool", "Resize")

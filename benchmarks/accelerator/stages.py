@@ -42,7 +42,14 @@ def run_all(scratch: pathlib.Path, budget: float, target: Target) -> Iterator[tu
 
 def _tests(scratch: pathlib.Path, deadline: float, target: Target) -> dict[str, Any]:
     selection = _REHEARSED_TESTS if target.rehearse else _REAL_TESTS
-    command = [sys.executable, "-m", "pytest", f"tests/pallas_{target.platform}_test.py", "-k", selection]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        f"tests/pallas_{target.platform}_test.py",
+        "-k",
+        selection,
+    ]
     # One line a test, so that a run that is stopped still tells which ones passed.
     command += ["-vv", "--tb=short", "-W", "ignore::DeprecationWarning"]
     # Processes can share a GPU, but not a TPU.

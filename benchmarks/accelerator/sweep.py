@@ -119,5 +119,3 @@ def _max_pool_kernels(workload: Workload, interpret: bool) -> _Kernels:
 
 def _stand_in(workload: Workload, name: str) -> Any:
     return np.broadcast_to(np.zeros((), workload.dtype), workload.shapes[name])
-
-
