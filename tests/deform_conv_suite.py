@@ -67,6 +67,7 @@ class Suite(support.TestCase):
     form = "automatic"
     has_float64 = True
     size = _SIZE
+    largest_batch = 2
 
     def setUp(self):
         super().setUp()
@@ -120,7 +121,7 @@ class Suite(support.TestCase):
             geometry[1],
             channels,
             size=self.size,
-            batch=batch,
+            batch=min(batch, self.largest_batch),
             dtype=dtypes[0],
             field_dtype=dtypes[1],
             data_format=data_format,

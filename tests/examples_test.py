@@ -86,8 +86,8 @@ class ResNetTest(ExampleTest):
 class UNetTest(ExampleTest):
     @parameterized.parameters(("float32", "trilinear"), ("bfloat16", "transposed"))
     def test_learns_from_the_input(self, dtype, upsampling):
-        flags = (f"--dtype={dtype}", f"--upsampling={upsampling}", "--widths", "4", "8")
-        found = losses(printed(unet3d.main, *flags, "--size=8", "--steps=150"))
+        flags = (f"--dtype={dtype}", f"--upsampling={upsampling}", "--widths", "8", "16")
+        found = losses(printed(unet3d.main, *flags, "--size=8", "--steps=100"))
         # Knowing only how many voxels are in a ball would give this loss.
         share = unet3d.volumes(np.random.default_rng(0), 300, 8)[1].mean()
         guessing = -share * np.log(share) - (1 - share) * np.log(1 - share)

@@ -167,7 +167,7 @@ class CallTest(support.TestCase):
         (ValueError, r"size=\(2, 8, 8, 3\) must have 1 to 3", {"size": (2, 8, 8, 3)}),
         (ValueError, r"x has shape.*scale=\(2,\)", {"scale": (2,)}),
         (ValueError, "scale must be positive.*-1", {"scale": -1}),
-        (ValueError, "scale must be finite, got nan", {"scale": NAN}),
+        (ValueError, "scale must be finite.*, got nan", {"scale": NAN}),
         (TypeError, "scale must be a number, got '2'", {"scale": "2"}),
         (ValueError, "empty.*scale=0.2", {"scale": 0.2}),
         (ValueError, r"output.*2\*\*31", {"scale": 1e5}),

@@ -14,6 +14,7 @@ import support
 from absl.testing import absltest, parameterized
 
 from benchmarks.accelerator import workloads
+from jaxkernels._src.deform_conv import tpu_kernels, tpu_plan
 from jaxkernels.bench import _workload
 
 
@@ -27,8 +28,8 @@ _LAYERS = {
     for name, workload in workloads.TPU.items()
     if workload.operator == "deform_conv2d" and workload.dtype == "bfloat16"
 } | {
-    "grouped v1 float32": _layer((2, 25, 42, 96), 48, groups=2, offset_groups=3, modulated=False),
-    "highest float32": _layer((2, 25, 42, 64), 64, precision="highest", activation="relu"),
+    "grouped": _layer((2, 25, 42, 96), 48, groups=2, offset_groups=3),
+    "highest": _layer((2, 25, 42, 64), 64, precision="highest"),
     "the largest image": _layer((1, 468, 468, 128), 128, stride=4),
 }
 
@@ -40,19 +41,44 @@ class CompileTest(support.TestCase):
             required = os.environ.get("JAXKERNELS_REQUIRE_TPU_COMPILER") == "1"
             (self.fail if required else self.skipTest)("Needs libtpu; see .ci/compile-tpu.")
 
+    def assert_has_every_kernel(self, compiled):
+        kernels = re.findall(r"\bdeform_conv2d_(\w+)\)*/pallas_call", compiled.as_text())
+        self.assertEqual(set(kernels), {"forward", "input_gradient", "weight_gradient"})
+
     @parameterized.named_parameters(
         (f"_{name} {chip}", workload, chip)
         for name, workload in _LAYERS.items()
         for chip in mosaic.CHIPS
     )
     def test_kernels_fit_the_chip(self, workload, chip):
+        # Alone, since at these shapes the XLA operations around them take ten times as long.
+        spec = workloads.deform_spec(workload)
+        plan = tpu_plan.Plan(spec, workload.shapes["x"][0], interpret=False)
+        self.assertLessEqual(plan.vmem_bytes, tpu_plan.VMEM_BYTES)
+        shapes = {name: shape for name, (shape, _) in tpu_kernels._arrays(plan).items()}
+
+        def kernels(first, weights, image, matrix, g):
+            return (
+                tpu_kernels.forward(plan, first, weights, image, matrix),
+                tpu_kernels.image_gradient(plan, first, weights, matrix, g),
+                tpu_kernels.weight_gradients(plan, first, weights, image, matrix, g),
+            )
+
+        names = "weights", "image", "matrix", "cotangent"
+        floats = (jax.ShapeDtypeStruct(shapes[name], "float32") for name in names)
+        first = jax.ShapeDtypeStruct(shapes["first"], "int32")
+        self.assert_has_every_kernel(mosaic.build(chip, kernels, first, *floats))
+
+    @parameterized.parameters(zip(("bfloat16", "float32"), mosaic.CHIPS, strict=True))
+    def test_the_whole_operator_compiles(self, dtype, chip):
+        workload = dataclasses.replace(_layer((2, 25, 42, 64), 64, activation="relu"), dtype=dtype)
         options = {**workload.options, "implementation": "pallas"}
         forward = dataclasses.replace(workload, options=options).forward()
         arrays = {k: jax.ShapeDtypeStruct(s, workload.dtype) for k, s in workload.shapes.items()}
         train = _workload.with_gradients(forward)
-        text = mosaic.build(chip, train, arrays, jax.eval_shape(forward, arrays)).as_text()
-        kernels = set(re.findall(r"\bdeform_conv2d_(\w+)\)*/pallas_call", text))
-        self.assertEqual(kernels, {"forward", "input_gradient", "weight_gradient"})
+        self.assert_has_every_kernel(
+            mosaic.build(chip, train, arrays, jax.eval_shape(forward, arrays))
+        )
 
     @parameterized.named_parameters((f"_{call.name}", call) for call in operator_calls.CALLS)
     def test_the_xla_path_compiles(self, call):

@@ -145,6 +145,4 @@ class TestCase(support.TestCase):
     def setUp(self):
         super().setUp()
         # These tests are about tracing, and the families' own tests check the optimised code.
-        flag = "jax_disable_most_optimizations"
-        self.addCleanup(jax.config.update, flag, jax.config.values[flag])
-        jax.config.update(flag, True)
+        self.compile_quickly()

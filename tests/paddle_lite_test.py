@@ -262,7 +262,7 @@ class InterpTest(support.TestCase):
         ({"out_size": (0, 3), "scale": 2}, ValueError, "out_size must be at least 1"),
         ({"out_size": (2.0, 3.0)}, TypeError, "out_size must be an int"),
         ({"scale": 0.1}, ValueError, "output would be empty: scale=0.1"),
-        ({"scale": 1e300}, ValueError, r"at most 2\*\*31 - 1 elements"),
+        ({"scale": 1e30}, ValueError, r"at most 2\*\*31 - 1 elements"),
         ({"scale": np.nan}, ValueError, "scale must be finite"),
         ({"scale": 2, "align_mode": 2}, ValueError, "align_mode must be 0 or 1"),
     )

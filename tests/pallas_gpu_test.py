@@ -60,6 +60,7 @@ class _Interpreted:
 
     def setUp(self):
         super().setUp()
+        self.compile_quickly()
         plain = support.value_and_gradients
 
         def quick(function, *args):

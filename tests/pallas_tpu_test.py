@@ -40,6 +40,7 @@ class _Checked:
 
     def setUp(self):
         super().setUp()
+        self.compile_quickly()
         params = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2)
         self.enter_context(pltpu.force_tpu_interpret_mode(params))
         self.addCleanup(pltpu.reset_tpu_interpret_mode_state)
@@ -129,10 +130,16 @@ class CheckedDeformConvTest(_Checked, deform_conv_suite.Suite):
     has_float64 = False
     # Each access costs a millisecond, and is compared with all before it.
     size = (2, 3)
+    largest_batch = 1
 
-    def test_a_float16_offset_counts_far_from_the_origin(self):
-        with pltpu.force_tpu_interpret_mode(True):
-            super().test_a_float16_offset_counts_far_from_the_origin()
+    def test_images_and_chunks_on_two_cores(self):
+        self.check(deform_conv_suite.inputs((1, 2), channels=(2, 2, 1, 2), size=(1, 3)))
+
+    def sample(self, values, *args):
+        # A grid of one step has no races, and a second core would compile again for each call.
+        checked = pltpu.InterpretParams(detect_races=True) if len(values) < 100 else True
+        with pltpu.force_tpu_interpret_mode(checked):
+            return super().sample(values, *args)
 
 
 class CheckerTest(_Checked, support.TestCase):
@@ -162,6 +169,10 @@ class CheckerTest(_Checked, support.TestCase):
 
 class InterpretedKernelsTest(_Kernels, support.TestCase):
     implementation = "interpret_tpu"
+
+    def setUp(self):
+        super().setUp()
+        self.compile_quickly()
 
 
 @_on_tpu

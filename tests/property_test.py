@@ -120,9 +120,7 @@ class PropertyTest(support.TestCase):
     def setUp(self):
         super().setUp()
         # The filter hides JAX's own frames, and with them who raised an error.
-        flag = "jax_traceback_filtering"
-        self.addCleanup(jax.config.update, flag, jax.config.values[flag])
-        jax.config.update(flag, "off")
+        self.configure("jax_traceback_filtering", "off")
         self.enter_context(jax.default_matmul_precision("highest"))
         if support.SAMPLES > 1:
             self.addCleanup(jax.clear_caches)

@@ -156,6 +156,14 @@ class TestCase(chex.TestCase):
         self.enter_context(jax.numpy_dtype_promotion("strict"))
         self.enter_context(jax.numpy_rank_promotion("raise"))
 
+    def configure(self, flag, value):
+        """Sets one of JAX's flags, in every thread, for the rest of the test."""
+        self.addCleanup(jax.config.update, flag, jax.config.values[flag])
+        jax.config.update(flag, value)
+
+    def compile_quickly(self):
+        self.configure("jax_disable_most_optimizations", True)
+
     def enable(self, *dtypes):
         """Turns on 64-bit types for the rest of the test, if one of `dtypes` needs them."""
         if any(jnp.dtype(dtype).itemsize == 8 for dtype in dtypes):

@@ -11,10 +11,8 @@ import numpy as np
 from benchmarks.accelerator import ours, workloads
 from benchmarks.accelerator.entry import Entry
 from benchmarks.accelerator.target import Target
-from jaxkernels._src import conv_spec
 from jaxkernels._src.deform_conv import gpu_kernels as deform_kernels
 from jaxkernels._src.deform_conv import gpu_plan, pallas_tpu, tpu_plan
-from jaxkernels._src.deform_conv import spec as deform_spec
 from jaxkernels._src.gpu_launch import Tile
 from jaxkernels._src.pool import gpu_kernels as pool_kernels
 from jaxkernels._src.pool import spec as pool_spec
@@ -64,15 +62,8 @@ def _around(tile: Tile) -> list[Tile]:
     return list(map(scaled, _SCALINGS))
 
 
-def _deform_spec(workload: Workload) -> deform_spec.DeformSpec:
-    x, offset, weight, mask = (_stand_in(workload, k) for k in ("x", "offset", "weight", "mask"))
-    groups = workload.options.get("groups", 1)
-    options = conv_spec.Options(1, workload.options["padding"], 1, groups, None)
-    return deform_spec.parse(2, x, offset, weight, None, mask, options, "channels_last")
-
-
 def _tpu_kernels(workload: Workload, interpret: bool) -> _Kernels:
-    default = tpu_plan.Plan(_deform_spec(workload), workload.shapes["x"][0], interpret)
+    default = tpu_plan.Plan(workloads.deform_spec(workload), workload.shapes["x"][0], interpret)
 
     def run(train: bool, pixels: int, arrays: Any, g: jax.Array) -> Any:
         plan = dataclasses.replace(default, largest_tile=pixels)
@@ -89,8 +80,8 @@ def _tpu_kernels(workload: Workload, interpret: bool) -> _Kernels:
 
 
 def _deform_kernels(workload: Workload, interpret: bool) -> _Kernels:
-    x = _stand_in(workload, "x")
-    plan = gpu_plan.Plan(_deform_spec(workload), x.shape[0], x.dtype, interpret)
+    x = workloads.stand_in(workload, "x")
+    plan = gpu_plan.Plan(workloads.deform_spec(workload), x.shape[0], x.dtype, interpret)
 
     def run(name: str, tile: Tile, arrays: Any, g: jax.Array) -> Any:
         layer = deform_kernels.Layer(*(arrays[k] for k in ("x", "weight", "offset", "mask")))
@@ -103,7 +94,7 @@ def _deform_kernels(workload: Workload, interpret: bool) -> _Kernels:
 
 
 def _max_pool_kernels(workload: Workload, interpret: bool) -> _Kernels:
-    x = _stand_in(workload, "x")
+    x = workloads.stand_in(workload, "x")
     fixed = {"dilation": 1, "ceil_mode": False, "data_format": "channels_last"}
     spec = pool_spec.parse(x, **workload.options, **fixed)
 
@@ -115,7 +106,3 @@ def _max_pool_kernels(workload: Workload, interpret: bool) -> _Kernels:
     tiles = _around(pool_kernels.default_tile(x.shape[-1]))
     passes = {"forward": False, "forward and backward": True}
     return {name: (tiles, functools.partial(run, train)) for name, train in passes.items()}
-
-
-def _stand_in(workload: Workload, name: str) -> Any:
-    return np.broadcast_to(np.zeros((), workload.dtype), workload.shapes[name])

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkernels._src import conv_spec
+from jaxkernels._src.deform_conv import spec
 from jaxkernels.bench import _workload
 from jaxkernels.bench._workload import Arrays, Workload
 
@@ -83,6 +85,18 @@ SWEPT = (
 
 def group(name: str, train: bool) -> str:
     return f"{name}, {'forward and backward' if train else 'forward'}"
+
+
+def stand_in(workload: Workload, name: str) -> Any:
+    """An argument's shape and type, without its memory."""
+    return np.broadcast_to(np.zeros((), workload.dtype), workload.shapes[name])
+
+
+def deform_spec(workload: Workload) -> spec.DeformSpec:
+    x, offset, weight, mask = (stand_in(workload, k) for k in ("x", "offset", "weight", "mask"))
+    defaults = {"stride": 1, "dilation": 1, "groups": 1, "activation": None, "precision": None}
+    options = conv_spec.Options(**defaults | dict(workload.options))
+    return spec.parse(2, x, offset, weight, None, mask, options, "channels_last")
 
 
 @functools.lru_cache(maxsize=1)
