@@ -4,6 +4,7 @@ import functools
 
 import chex
 import forms
+import jax
 import numpy as np
 import pool_suite
 import support
@@ -131,6 +132,23 @@ class GlobalTest(pool_suite.Base):
         x = support.image_in(options["data_format"], with_ties(shape, dtype))
         self.check_maximum(*_both("global_max_pool"), x, **options)
         self.check_average(*_both("global_avg_pool"), x, **options)
+
+    @parameterized.parameters(
+        ((2, 17, 12), "float16", "channels_last"),
+        ((2, 7, 7, 5), "float32", "channels_last"),
+        ((1, 5, 6, 7, 2), "bfloat16", "channels_first"),
+        ((2, 16, 16, 1), "float64", "channels_first"),
+    )
+    def test_ties_across_the_slices_of_a_large_image(self, shape, dtype, data_format):
+        self.enable(dtype)
+        x = support.image_in(data_format, with_ties(shape, dtype))
+        self.check_maximum(*_both("global_max_pool"), x, data_format=data_format)
+
+    def test_the_first_nan_of_a_large_image_takes_the_gradient(self):
+        x = support.random((1, 101, 4))
+        x[0, [8, 97], 0] = x[0, 100, 1] = NAN
+        gradient = jax.grad(lambda x: jk.global_max_pool(x).sum())(x)
+        np.testing.assert_array_equal(gradient[0].T, np.eye(101)[x[0].argmax(0)])
 
     @parameterized.product(data_format=support.DATA_FORMATS, dtype=["float32", "bfloat16"])
     def test_a_large_maximum_keeps_nan_and_infinities(self, data_format, dtype):

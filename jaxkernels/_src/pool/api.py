@@ -8,7 +8,7 @@ import jax
 from jaxkernels._src import backends, dispatch, separable
 from jaxkernels._src import data_format as formats
 from jaxkernels._src.arguments import Array, Bool, Int, Ints
-from jaxkernels._src.pool import cpu, gathered, tables, xla
+from jaxkernels._src.pool import cpu, gathered, tables, whole_image, xla
 from jaxkernels._src.pool import spec as specs
 from jaxkernels._src.windows import Padding
 
@@ -41,7 +41,7 @@ def _adaptive(average: bool, spec: specs.AdaptiveSpec, x: jax.Array) -> jax.Arra
 
 def _global(average: bool, spec: specs.GlobalSpec, x: jax.Array) -> jax.Array:
     axes = formats.spatial_axes(x.ndim, spec.channels_first)
-    y = xla.global_avg_pool(x, axes) if average else xla.global_max_pool(x, axes)
+    y = whole_image.average(x, axes) if average else whole_image.maximum(x, axes)
     return y if spec.keepdims else y.squeeze(axes)
 
 

@@ -1,7 +1,6 @@
-"""Portable pooling: `reduce_window` for sliding windows, reductions for global ones."""
+"""Portable sliding pools, on `reduce_window`."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -83,32 +82,3 @@ def _reduce(spec: PoolSpec, operands: Any, identities: Any, combine: Any) -> Any
         per_axis(pads, (0, 0)),
         window_dilation=per_axis([axis.dilation for axis in spec.axes], 1),
     )
-
-
-def global_max_pool(x: jax.Array, axes: Sequence[int]) -> jax.Array:
-    def maximum(x: jax.Array) -> jax.Array:
-        y = x.max(axes, keepdims=True)
-        if not jnp.issubdtype(x.dtype, jnp.floating):
-            return y
-        # On JAX 0.10.2's CPU backend, a large max reduction skips NaN. This sum is NaN only where
-        # an element is.
-        magnitude = jnp.abs(x).sum(axes, arguments.accumulator(x.dtype), keepdims=True)
-        return jnp.where(jnp.isnan(magnitude), magnitude.astype(x.dtype), y)
-
-    places = functools.partial(winners.positions, x.shape, axes)
-
-    def find(x: jax.Array, y: jax.Array) -> jax.Array:
-        found = winners.candidates(x, y, places())
-        # The CPU reduces floats four times as fast, and float32 holds such positions exactly.
-        if math.prod(x.shape[axis] for axis in axes) <= 1 << 24:
-            found = found.astype(jnp.float32)
-        return found.min(axes, keepdims=True).astype(jnp.int32)
-
-    return winners.differentiable(
-        x, axes, maximum, find, lambda g, found: jnp.where(found == places(), g, 0)
-    )
-
-
-def global_avg_pool(x: jax.Array, axes: Sequence[int]) -> jax.Array:
-    total = x.sum(axes, arguments.accumulator(x.dtype), keepdims=True)
-    return (total / math.prod(x.shape[axis] for axis in axes)).astype(x.dtype)
