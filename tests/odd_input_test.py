@@ -57,6 +57,15 @@ class OddInputTest(operator_calls.TestCase):
             y, _ = call.train(call.all_arrays, call.cotangent)
         support.assert_close(y, call.expected)
 
+    @each_form(only=["automatic", "cpu"])
+    def test_numpy_arrays_with_jit_disabled(self, call, form):
+        with forms.use(form), jax.disable_jit():
+            support.assert_close(call(call.all_arrays), call.expected)
+
+    def test_debug_nans_reports_a_nan_in_a_numpy_array(self):
+        with jax.debug_nans(True), self.assertRaises(FloatingPointError):
+            jk.max_pool(np.full((1, 4, 4, 1), np.nan, np.float32), (2, 2), stride=2)
+
     @each_form()
     def test_64_bit_mode_does_not_widen_float32(self, call, form):
         self.enable("float64")

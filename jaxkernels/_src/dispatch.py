@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxkernels._src import autodiff
@@ -24,6 +25,8 @@ def operator(
 
     def call(spec: object, *arrays: Any) -> Any:
         kernel = functools.partial(compute, spec)
+        # Under jax.disable_jit or jax_debug_nans, NumPy arrays arrive as they are.
+        arrays = jax.tree.map(jnp.asarray, arrays)
         # Here, or shard_map would send a bias's gradient between devices before it is summed.
         arrays = autodiff.varying_alike(arrays)
         if any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(arrays)):
