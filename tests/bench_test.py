@@ -52,14 +52,9 @@ class FlagsTest(parameterized.TestCase):
     def test_every_public_operator_has_a_workload(self):
         for name in jk.reference.__all__:
             (workload,) = workloads(name)
-            arrays = {
-                k: jax.ShapeDtypeStruct(shape, "int32" if "indices" in k else "float32")
-                for k, shape in workload.shapes.items()
-            }
             self.assertEqual(workload.operator, name)
-            self.assertGreater(
-                jax.tree.leaves(jax.eval_shape(workload.forward(), arrays))[0].size, 0
-            )
+            result = jax.eval_shape(workload.forward(), workload.types())
+            self.assertGreater(jax.tree.leaves(result)[0].size, 0)
 
     def test_paddle_lite_defaults_and_operation_count(self):
         (workload,) = workloads("deform_conv2d")
@@ -96,11 +91,24 @@ class FlagsTest(parameterized.TestCase):
         ("conv3d --implementation=pallas", "has only xla"),
         ("max_pool --kernel_h=200", "would be empty"),
         ("interpolate --method=lanczos", "method must be"),
+        ("conv2d --in_height=40000 --in_width=40000", "2**31"),
     )
     def test_bad_flags_are_named(self, arguments, message):
         status, out, err = run(*arguments.split())
         self.assertEqual((status, out), (2, ""))
         self.assertIn(message, err)
+
+    @parameterized.parameters("--bogus=1", "--batch=0", "--dtype=int8", "--repeats=many")
+    def test_an_unreadable_flag_has_the_status_of_a_bad_one(self, flag):
+        err = io.StringIO()
+        with (
+            flagsaver.flagsaver(),
+            contextlib.redirect_stderr(err),
+            self.assertRaises(SystemExit) as stop,
+        ):
+            command.parse_flags(["bench", "conv2d", flag])
+        self.assertEqual(stop.exception.code, 2)
+        self.assertIn(flag[2:].split("=")[0], err.getvalue())
 
 
 class RunTest(parameterized.TestCase):

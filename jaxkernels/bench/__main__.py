@@ -76,10 +76,19 @@ def main(argv: Sequence[str]) -> int:
         logging.set_verbosity(logging.WARNING)
     try:
         return _run(argv[1:])
-    except (ValueError, TypeError, NotImplementedError, OSError) as error:
+    except (ValueError, TypeError, NotImplementedError, OSError, MemoryError) as error:
         _note(f"error: {error}")
         return 2
 
 
+def parse_flags(argv: list[str]) -> list[str]:
+    """absl's own parser exits with 1, which here means a failed check."""
+    try:
+        return FLAGS(argv)
+    except flags.Error as error:
+        _note(f"error: {error}; --help lists the flags")
+        sys.exit(2)
+
+
 if __name__ == "__main__":
-    app.run(main)
+    app.run(main, flags_parser=parse_flags)

@@ -124,7 +124,7 @@ class _Reader:
 
 
 def workloads(operators: Sequence[str]) -> list[Workload]:
-    """What the command line asks for. A flag that would have no effect is an error."""
+    """What the command line asks for. A flag that the operator does not take is an error."""
     if len(operators) > 1 or not {name.lower() for name in operators} <= _INPUTS.keys():
         raise ValueError(f"name one operator of {', '.join(_INPUTS)}; got {' '.join(operators)}")
     read = _Reader()
@@ -133,15 +133,8 @@ def workloads(operators: Sequence[str]) -> list[Workload]:
     chosen = [_workload_of(name.lower(), read) for name in operators or _ONE_OF_EACH_FAMILY]
     if read.unread:
         raise ValueError(f"--{min(read.unread)} has no effect on this call of {operators[0]}")
-    if (
-        operators
-        and not _has_backends(chosen[0])
-        and (FLAGS.implementation or "").lower()
-        not in (
-            "",
-            "xla",
-        )
-    ):
+    wants_kernel = (FLAGS.implementation or "xla").lower() != "xla"
+    if operators and wants_kernel and not _has_backends(chosen[0]):
         raise ValueError(f"--implementation={FLAGS.implementation}: {operators[0]} has only xla")
     return [_with_common_flags(workload) for workload in chosen]
 

@@ -50,12 +50,12 @@ class Program:
 
 
 def build(workload: Workload, *, backward: bool) -> Program:
-    arrays = jax.device_put(workload.arrays())
     function: Callable[..., Any] = workload.forward()
-    arguments: tuple[Any, ...] = (arrays,)
     start = time.perf_counter()
-    y = jax.tree.leaves(jax.eval_shape(function, arrays))[0]
+    # Before any array is drawn, so that one too large is refused and not allocated.
+    y = jax.tree.leaves(jax.eval_shape(function, workload.types()))[0]
     tracing = time.perf_counter() - start
+    arguments: tuple[Any, ...] = (jax.device_put(workload.arrays()),)
     if backward:
         function = _workload.with_gradients(function)
         arguments += (jax.device_put(_workload.cotangent(y.shape, y.dtype)),)

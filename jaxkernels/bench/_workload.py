@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
@@ -35,16 +34,28 @@ class Workload:
     def data_format(self) -> str:
         return "channels_first" if self.channels_first else "channels_last"
 
+    def types(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shapes and types of `arrays()`, which cost no memory."""
+        return {
+            name: jax.ShapeDtypeStruct(
+                self._in_format(name, np.broadcast_to(0, shape)).shape,
+                "int32" if "indices" in name else "float32" if name == "boxes" else self.dtype,
+            )
+            for name, shape in self.shapes.items()
+        }
+
     def arrays(self) -> Arrays:
         """Seeded inputs: the same numbers in either format."""
-        rng = np.random.default_rng(0)
-        arrays = {}
-        for name, shape in self.shapes.items():
-            values = self._draw(rng, name, shape)
-            values = to_channels_first(name, values) if self.channels_first else values
-            dtype = "int32" if "indices" in name else "float32" if name == "boxes" else self.dtype
-            arrays[name] = np.ascontiguousarray(values, jnp.dtype(dtype))
-        return arrays
+        rng, types = np.random.default_rng(0), self.types()
+        return {
+            name: np.ascontiguousarray(
+                self._in_format(name, self._draw(rng, name, shape)), types[name].dtype
+            )
+            for name, shape in self.shapes.items()
+        }
+
+    def _in_format(self, name: str, array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+        return to_channels_first(name, array) if self.channels_first else array
 
     def _draw(self, rng: np.random.Generator, name: str, shape: tuple[int, ...]) -> Any:
         if name == "indices":
