@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -60,11 +60,17 @@ def sample(spec: GridSampleSpec, x: jax.Array, grid: jax.Array) -> jax.Array:
     return samples.reshape(*grid.shape[:-1], x.shape[-1]).astype(x.dtype)
 
 
-def affine_grid(spec: AffineGridSpec, theta: jax.Array) -> jax.Array:
+def pixel_centres(size: int, align_corners: bool) -> Any:
+    return (2 * np.arange(size) + 1 - size) / max(size - align_corners, 1)
+
+
+def affine_grid(
+    spec: AffineGridSpec, theta: jax.Array, centres: Callable[[int, bool], Any] = pixel_centres
+) -> jax.Array:
     """A sum of broadcast terms: a matrix product would inherit the platform's low precision."""
     rank, wide = len(spec.size), arguments.accumulator(theta.dtype)
     *columns, grid = jnp.unstack(jnp.expand_dims(theta.astype(wide), range(1, rank + 1)), axis=-1)
     for axis, (size, column) in enumerate(zip(spec.size, columns[::-1], strict=True), start=1):
-        centres = (2 * np.arange(size) + 1 - size) / max(size - spec.align_corners, 1)
-        grid += column * separable.along(centres.astype(wide), axis, rank + 2)
+        positions = centres(size, spec.align_corners).astype(wide)
+        grid += column * separable.along(positions, axis, rank + 2)
     return grid.astype(theta.dtype)

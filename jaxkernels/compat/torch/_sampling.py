@@ -1,14 +1,18 @@
 """PyTorch's `grid_sample` and `affine_grid`, and torchvision's `roi_align`."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkernels._src import arguments
+from jaxkernels._src import arguments, dispatch
 from jaxkernels._src.arguments import Array, Bool, Float, Int, Ints
 from jaxkernels._src.grid_sample import api as grids
+from jaxkernels._src.grid_sample import spec as grid_spec
+from jaxkernels._src.grid_sample import xla as grid_xla
 from jaxkernels._src.roi_align import api as regions
 from jaxkernels.compat import _grids
 from jaxkernels.compat.torch import _arguments
@@ -36,10 +40,27 @@ def grid_sample(
     )
 
 
+def _float32_centres(size: int, align_corners: bool) -> Any:
+    """PyTorch's `linspace`, to the bit: its rounding decides a sample that falls between pixels."""
+    if size == 1:
+        return np.zeros(1)
+    index, step = np.arange(size), float(np.float32(2 / (size - 1)))
+    from_nearer_end = np.where(index < size // 2, step * index - 1, 1 - step * index[::-1])
+    centres = from_nearer_end.astype(np.float32)
+    return centres if align_corners else centres * np.float32(size - 1) / np.float32(size)
+
+
+_float32_grid = dispatch.operator(
+    "affine_grid", functools.partial(grid_xla.affine_grid, centres=_float32_centres)
+)
+
+
 def affine_grid(theta: Array, size: Ints, align_corners: Bool | None = None) -> jax.Array:
     """`torch.nn.functional.affine_grid`. `size` is `(N, C, *spatial)`."""
-    outs = _grids.spatial_size(theta, size)
-    return grids.affine_grid(theta, outs, align_corners=_arguments.corners(align_corners))
+    outs, corners = _grids.spatial_size(theta, size), _arguments.corners(align_corners)
+    if arguments.array_type("theta", theta) == np.float32:
+        return _float32_grid(grid_spec.parse_affine(theta, outs, corners), theta)
+    return grids.affine_grid(theta, outs, align_corners=corners)
 
 
 @_arguments.in_own_words

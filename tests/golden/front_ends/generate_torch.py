@@ -83,6 +83,11 @@ _CASES = {
         {"grid": (1, 2, 3, 2)},
     ),
     "affine_grid": ((2, 2, 3), "affine_grid(x, (2, 5, 3, 2))"),
+    "affine_grid_breaks_ties": (
+        (1, 1, 28, 28),
+        "grid_sample(x, affine_grid(theta, (1, 1, 14, 14)), 'nearest')",
+        {"theta": np.eye(2, 3, dtype=np.float32)[None]},
+    ),
     "roi_align": ((2, 1, 5, 6), "roi_align(x, boxes, 2)", {"boxes": _BOXES}),
     "roi_align_list": (
         (2, 1, 5, 6),
