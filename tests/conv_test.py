@@ -187,6 +187,7 @@ class CallTest(_Base):
         self.assert_traced_once(
             functools.partial(jk.conv3d, **_inputs()),
             {"padding": 1, "precision": "highest"},
+            {"padding": 1, "precision": b"highest"},
             {"padding": "same", "precision": jax.lax.Precision.HIGHEST, "negative_slope": 1},
             {"padding": [1, [1, 1], 1], "precision": ["HIGHEST"] * 2, "groups": np.int32(1)},
             {"padding": np.ones(3, int), "precision": "float32", "stride": [1, 1, 1]},

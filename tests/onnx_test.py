@@ -47,6 +47,27 @@ class OnnxTest(support.TestCase):
         for y, wanted in zip(actual, expected, strict=True):
             support.assert_close(y, wanted)
 
+    def test_where_onnx_runtime_and_the_reference_differ(self):
+        def run(op_type, *inputs, **attributes):
+            return front_end.run_node(op_type, inputs, attributes)[0].ravel()
+
+        x = np.arange(10, dtype=np.float32)[None, None]
+        self.assertLen(run("Resize", x, None, np.float32([1, 1, 0.7])), 6)
+        y = run("MaxPool", x[..., :7], kernel_shape=[2], strides=[2], auto_pad="VALID", ceil_mode=1)
+        support.assert_close(y, [1, 3, 5])
+        y = run("MaxPool", x[..., :7], kernel_shape=[2], strides=[3], auto_pad="SAME_LOWER")
+        support.assert_close(y, [0, 3, 6])
+        y = run("AveragePool", x[..., :4], kernel_shape=[3], strides=[3], ceil_mode=1)
+        support.assert_close(y, [1, 3])
+        cubic = {"mode": "cubic", "padding_mode": "border", "align_corners": 1}
+        y = run("GridSample", x[None, ..., :4] ** 2, np.float32([[[[1.2, 0]]]]), **cubic)
+        support.assert_close(y, [9.55125])
+
+    def test_an_error_gives_a_signal_its_own_shape(self):
+        with self.assertRaisesRegex(ValueError, "channels") as caught:
+            front_end.run_node("Conv", [_SIGNAL[:, :1], _TAPS], {})
+        self.assertIn("X (2, 1, 5) and W (2, 2, 2)", caught.exception.__notes__[0])
+
     def test_lp_pool_has_a_gradient_in_a_window_of_zeros(self):
         def total(x):
             return front_end.run_node("LpPool", [x], {"kernel_shape": [2], "strides": [2]})[0].sum()

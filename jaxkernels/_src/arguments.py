@@ -186,11 +186,11 @@ def precision(value: Any) -> Precision:
         value = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     if value is None or isinstance(value, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
         return value
-    if isinstance(value, str) and value.upper() in jax.lax.DotAlgorithmPreset.__members__.keys() - {
-        "DEFAULT"
-    }:
+    value = static("precision", value)
+    algorithms = jax.lax.DotAlgorithmPreset.__members__.keys() - {"DEFAULT"}
+    if isinstance(value, str) and value.upper() in algorithms:
         return jax.lax.DotAlgorithmPreset[value.upper()]
-    pair = value if isinstance(value, tuple | list) else (value, value)
+    pair = value if isinstance(value, list) else (value, value)
     try:
         left, right = (jax.lax.Precision(p.lower() if isinstance(p, str) else p) for p in pair)
     except (TypeError, ValueError):

@@ -132,7 +132,11 @@ def _run(
         # A signal is an image of one row.
         row = {"stride": 1, "dilation": 1, "padding": (0, 0)}
         options = {k: v if isinstance(v, str) else (row[k], *v) for k, v in options.items()}
-        return _run(image, volume, X[:, :, None], W[:, :, None], B, group, options)[:, :, 0]
+        try:
+            return _run(image, volume, X[:, :, None], W[:, :, None], B, group, options)[:, :, 0]
+        except ValueError as error:
+            error.add_note(f"X {X.shape} and W {W.shape} are run as images of one row.")
+            raise
     groups = arguments.integer("group", group)
     function = image if X.ndim == 4 else volume
     return function(X, W, B, groups=groups, data_format=_attributes.FORMAT, **options)
