@@ -34,6 +34,23 @@ _LAYERS = {
 }
 
 
+def _training(workload):
+    """A training call on the Pallas kernels, and the types of its arguments."""
+    options = {**workload.options, "implementation": "pallas"}
+    forward, arrays = dataclasses.replace(workload, options=options).forward(), workload.types()
+    return _workload.with_gradients(forward), arrays, jax.eval_shape(forward, arrays)
+
+
+class LowerTest(support.TestCase):
+    """Pallas's translation to Mosaic, which needs no libtpu. It checks no layout or memory."""
+
+    @parameterized.named_parameters((f"_{name}", workload) for name, workload in _LAYERS.items())
+    def test_kernels_become_mosaic(self, workload):
+        train, *types = _training(workload)
+        text = jax.jit(train).trace(*types).lower(lowering_platforms=("tpu",)).as_text()
+        self.assertEqual(text.count("@tpu_custom_call("), 3)
+
+
 class CompileTest(support.TestCase):
     def setUp(self):
         super().setUp()
@@ -72,13 +89,7 @@ class CompileTest(support.TestCase):
     @parameterized.parameters(zip(("bfloat16", "float32"), mosaic.CHIPS, strict=True))
     def test_the_whole_operator_compiles(self, dtype, chip):
         workload = dataclasses.replace(_layer((2, 25, 42, 64), 64, activation="relu"), dtype=dtype)
-        options = {**workload.options, "implementation": "pallas"}
-        forward = dataclasses.replace(workload, options=options).forward()
-        arrays = {k: jax.ShapeDtypeStruct(s, workload.dtype) for k, s in workload.shapes.items()}
-        train = _workload.with_gradients(forward)
-        self.assert_has_every_kernel(
-            mosaic.build(chip, train, arrays, jax.eval_shape(forward, arrays))
-        )
+        self.assert_has_every_kernel(mosaic.build(chip, *_training(workload)))
 
     @parameterized.named_parameters((f"_{call.name}", call) for call in operator_calls.CALLS)
     def test_the_xla_path_compiles(self, call):
