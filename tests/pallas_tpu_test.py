@@ -153,9 +153,11 @@ class CheckerTest(_Checked, support.TestCase):
         with mock.patch.object(tpu_kernels, "_call", taps_in_parallel):
             try:
                 _layer(self.implementation)(arrays).block_until_ready()
+                found = self.detectors.pop().races_found
             except jax.errors.JaxRuntimeError as error:
-                self.assertRegex(str(error), "(?i)race")
-        self.assertTrue(self.detectors.pop().races_found)
+                # Newer versions raise at the first race, and do not record it.
+                found = "RACE DETECTED" in str(error)
+        self.assertTrue(found)
 
     def test_it_finds_a_read_out_of_bounds(self):
         arrays = deform_conv_suite.inputs((1, 1), size=(1, 2), batch=1)
