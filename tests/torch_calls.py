@@ -31,7 +31,8 @@ class Call(NamedTuple):
 
 
 def _cotangent(y):
-    return np.cos(np.arange(np.prod(y.shape))).reshape(tuple(y.shape)).astype(np.float32)
+    # Around 0 it would cancel in a bias's gradient, and leave only rounding to compare.
+    return (np.cos(np.arange(np.prod(y.shape))) + 0.5).reshape(tuple(y.shape)).astype(np.float32)
 
 
 def run_ours(call):

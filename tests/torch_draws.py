@@ -166,6 +166,8 @@ def _deformable(d):
 def _grid_sample(d):
     rank, batch = d.randint(2, 3), d.randint(1, 2)
     x = d.normal(batch, d.randint(1, 3), *d.ints(rank, 1, 6))
+    if max(x.shape[2:]) == 1:
+        return _grid_sample(d)  # A constant image: the grid's gradient may be rounding alone.
     grid = d.normal(batch, *d.ints(rank, 2, 4), rank, scale=d.choice([0.5, 1, 3]))
     return d.call(
         "grid_sample",

@@ -24,6 +24,16 @@ class Bins(NamedTuple):
     first_row: jax.Array
 
 
+# Rounding decides whether a sample on the cut-off counts, so each step rounds as in torchvision.
+# No NaN reaches these selects: they keep XLA from using a reciprocal or a fused multiply-add.
+def _quotient(a: jax.Array, b: Any) -> jax.Array:
+    return a / jnp.where(jnp.isnan(a), 1, b)
+
+
+def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isnan(a * b), 0, a * b)
+
+
 def divide(spec: RoiSpec, boxes: jax.Array, batch_indices: jax.Array, batch: int) -> Bins:
     if batch_indices.dtype.itemsize < 4:
         batch_indices = batch_indices.astype(jnp.int32)
@@ -37,7 +47,7 @@ def divide(spec: RoiSpec, boxes: jax.Array, batch_indices: jax.Array, batch: int
     outs = np.array([spec.outs], np.int32)
     # In integers: XLA divides floats by a reciprocal, which takes 21 / 7 above 3.
     samples = spec.sampling_ratio or -(-jnp.ceil(extent).astype(jnp.int32).clip(min=0) // outs)
-    extent /= outs.astype(extent.dtype)
+    extent = _quotient(extent, outs.astype(extent.dtype))
     return Bins(
         jnp.stack([start, extent], axis=1),
         jnp.where(valid, jnp.full(extent.shape, samples, jnp.int32), 0),
@@ -89,14 +99,13 @@ def locate(
     def side(axis: int, index: jax.Array, pitch: int) -> stencils.Side:
         size, start, extent = spec.sizes[axis], *map(per_box, jnp.unstack(frame[..., axis], axis=1))
         total = per_box(samples[:, axis]).clip(min=1).astype(frame.dtype)
-        start += (
-            separable.along(jnp.arange(spec.outs[axis], dtype=frame.dtype), 4 + axis, 6) * extent
-        )
+        number = separable.along(jnp.arange(spec.outs[axis], dtype=frame.dtype), 4 + axis, 6)
+        start += _product(number, extent)
         index = index.astype(frame.dtype)
         if spec.sampling_ratio is None:
             before = jnp.floor((-1 - start) * total / jnp.maximum(extent, 1)) - 1
             index += lax.stop_gradient(before.clip(0, total - visited[axis].astype(frame.dtype)))
-        position = start + (index + 0.5) * extent / total
+        position = start + _quotient((index + 0.5) * extent, total)
         near = live & (position >= -1) & (position <= size)
         weight, cell = stencils.taps(stencils.clamp(position, 0, size - 1), "linear")
         if spec.reduction == "avg":

@@ -10,6 +10,10 @@ import support
 import torch_calls
 
 _BOXES = np.float32([[1, 0.5, 1, 6, 4.5], [0, -2, 0, 3.5, 3]])
+# Whole-pixel boxes that overhang the image put samples exactly on the cut-off.
+_OVERHANGING = np.float32(
+    [[0, 0, top, 2, top + tall] for top in range(-8, 4) for tall in range(16)]
+)
 _WHERE = np.int64([5, 0, 3, 6])
 
 # The shape of `x`, or the array itself, then the call and its other arrays.
@@ -89,6 +93,16 @@ _CASES = {
         {"theta": np.eye(2, 3, dtype=np.float32)[None]},
     ),
     "roi_align": ((2, 1, 5, 6), "roi_align(x, boxes, 2)", {"boxes": _BOXES}),
+    "roi_align_on_the_cut_off": (
+        (1, 1, 5, 3),
+        "roi_align(x, boxes, (7, 1), 1.0, 2, True)",
+        {"boxes": _OVERHANGING},
+    ),
+    "roi_align_adaptive_on_the_cut_off": (
+        (1, 1, 5, 3),
+        "roi_align(x, boxes, (3, 1), aligned=True)",
+        {"boxes": _OVERHANGING},
+    ),
     "roi_align_list": (
         (2, 1, 5, 6),
         "roi_align(x, [boxes[:1], boxes], (1, 2), 0.5, 2, True)",
