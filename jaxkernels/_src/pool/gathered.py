@@ -77,4 +77,7 @@ def _kernels(
 
 
 def _maxima(tables: Tables, x: jax.Array) -> jax.Array:
-    return separable.fold(tables, lambda tap: tap.read(x), jnp.maximum, winners.lowest(x.dtype))
+    # In bfloat16 itself, XLA would round after every comparison.
+    wide = jnp.dtype(jnp.float32) if x.dtype == jnp.bfloat16 else x.dtype
+    y = separable.fold(tables, lambda t: t.read(x).astype(wide), jnp.maximum, winners.lowest(wide))
+    return y.astype(x.dtype)
