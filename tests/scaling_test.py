@@ -14,9 +14,7 @@ LARGE = {
 
 
 def lower(workload, train):
-    arrays = {
-        name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in workload.shapes.items()
-    }
+    arrays = workload.types()
     function, arguments = workload.forward(), [arrays]
     if train:
         function, arguments = (

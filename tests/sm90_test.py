@@ -61,7 +61,7 @@ class CompileTest(parameterized.TestCase):
         self.enter_context(jax.enable_x64(workload.dtype == "float64"))
         options = {**workload.options, "implementation": "pallas"}
         forward = dataclasses.replace(workload, options=options).forward()
-        arrays = {k: jax.ShapeDtypeStruct(s, workload.dtype) for k, s in workload.shapes.items()}
+        arrays = workload.types()
         trains = jnp.issubdtype(workload.dtype, jnp.floating)
 
         def run(arrays):
