@@ -1,51 +1,59 @@
-"""Draws the manual's tables and chart from the CPU race's results file.
+"""Draws the manual's chart and tables from the CPU race's results files.
 
 Usage: python -m benchmarks.publish
 """
 
 import json
 import pathlib
+import re
+import statistics
 from collections.abc import Sequence
 
+import numpy as np
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from benchmarks import report
 
 _ROOT = pathlib.Path(__file__).parent.parent
-_RESULTS = "## Results\n"
+_FILES = {"Convolutions": "convolution-results.json", "Other operators": "cpu-results.json"}
+_INTRODUCTION = """# CPU results
+
+Every row of the race. [CPU performance](performance.md) has the method and the means.
+"""
 
 
 def _chart(races: Sequence[report.Race]) -> Figure:
-    """Channels-last only: a dot for each workload and mode that has a rival."""
-    speeds = {
-        (race["mode"], race["workload"]): speed
-        for race in races
-        if race["data_format"] == "channels_last"
-        and (speed := report.speed(race, report.best_rival(race)))
-    }
-    names = list(dict.fromkeys(name for _, name in speeds))
-    figure = Figure((8, 1 + 0.17 * len(names)), layout="constrained")
+    """Channels-last only: a dot for each workload, and a bar at each geometric mean."""
+    kinds = report.speeds(race for race in races if race["data_format"] == "channels_last")
+    figure = Figure((8, 0.9 + 0.42 * len(kinds)), layout="constrained")
     axes = figure.subplots()
-    for mode, marker in (("forward", "o"), ("train", "x")):
-        rows = [row for row, name in enumerate(names) if (mode, name) in speeds]
-        axes.plot([speeds[mode, names[row]] for row in rows], rows, marker, label=mode)
+    for mode, shift, color in (("forward", -0.17, "tab:blue"), ("train", 0.17, "tab:orange")):
+        rows = [columns.get(f"{mode}, channels_last", []) for columns in kinds.values()]
+        places = np.arange(len(rows)) + shift
+        heights = np.repeat(places, [*map(len, rows)])
+        axes.scatter(np.concatenate(rows), heights, 16, color, alpha=0.55, lw=0, label=mode)
+        means = [statistics.geometric_mean(row) if row else np.nan for row in rows]
+        axes.vlines(means, places - 0.16, places + 0.16, color, linewidth=3)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}x"))
-    axes.set_yticks(range(len(names)), names, fontsize=8)
-    axes.set(xlabel="our speed over the best rival's, channels-last", ylim=(len(names), -1))
-    axes.grid(alpha=0.3)
-    axes.legend(loc="center right")
+    axes.set_yticks(range(len(kinds)), list(kinds))
+    axes.set_xlabel("speed over the best of PyTorch, ONNX Runtime and OpenVINO")
+    axes.set_ylim(len(kinds) - 0.5, -0.5)
+    axes.grid(axis="x", alpha=0.3)
+    axes.legend(loc="lower right")
     return figure
 
 
 def main() -> None:
-    results = json.loads((_ROOT / "benchmarks/cpu-results.json").read_text())
-    _chart(results["races"]).savefig(_ROOT / "docs/performance.png", dpi=100)
+    results = {t: json.loads((_ROOT / "benchmarks" / f).read_text()) for t, f in _FILES.items()}
+    races = [race for result in results.values() for race in result["races"]]
+    _chart(races).savefig(_ROOT / "docs/performance.png", dpi=110)
+    sections = [f"\n## {title}\n\n{report.details(result)}\n" for title, result in results.items()]
+    (_ROOT / "docs/results.md").write_text(_INTRODUCTION + "".join(sections))
     page = _ROOT / "docs/performance.md"
-    prose = page.read_text().partition(_RESULTS)[0]
-    page.write_text(f"{prose}{_RESULTS}\n{report.markdown(results)}\n")
+    page.write_text(re.sub(r"(?m)^\| work .*(\n\|.*)*", report.summary(races), page.read_text()))
 
 
 if __name__ == "__main__":

@@ -23,13 +23,14 @@ from jaxkernels.bench._workload import Workload
 
 _RIVALS = ("pytorch", "onnx_engines")
 
-flags.DEFINE_multi_enum("suite", ["core"], list(suite.SUITES), "Workloads; may be repeated.")
+flags.DEFINE_multi_enum("suite", ["layers"], list(suite.SUITES), "Workloads; may be repeated.")
 flags.DEFINE_string("only", "", "An expression to find in 'SUITE WORKLOAD MODE FORMAT'.")
 flags.DEFINE_multi_enum("mode", ["forward"], ["forward", "train"], "May be repeated.")
 flags.DEFINE_multi_enum(
     "data_format", ["channels_last"], ["channels_last", "channels_first"], "May be repeated."
 )
 flags.DEFINE_list("rivals", list(_RIVALS), "Besides plain JAX; leave empty to race only that.")
+flags.DEFINE_bool("plain_jax", True, "Race plain JAX too, which takes minutes on some layers.")
 flags.adopt_module_key_flags(timing)
 FLAGS = flags.FLAGS
 
@@ -59,7 +60,7 @@ def _contestants(program: _measure.Program, rivals: Sequence[Any]) -> list[Conte
         _for_rivals(workload, "y", np.empty(program.output.shape, np.float32)).shape,
     )
     field = [_jax_contestant(report.OURS, task, program.compiled, *program.arguments)]
-    if plain := plain_jax.forward(task):
+    if FLAGS.plain_jax and (plain := plain_jax.forward(task)):
         call = jax.jit(_workload.with_gradients(plain) if program.backward else plain)
         field.append(_jax_contestant(report.PLAIN, task, call, *program.arguments))
     return field + [entry for rival in rivals for entry in rival.contestants(task)]
@@ -97,12 +98,14 @@ def main(argv: Sequence[str]) -> None:
     for number, (layout, mode, group, name) in enumerate(races, start=1):
         workload = suite.SUITES[group][name]
         workload = dataclasses.replace(workload, channels_first=layout == "channels_first")
-        row = {"workload": name, "suite": group, "mode": mode, "data_format": layout}
+        row = {"workload": name, "suite": group, "operator": workload.operator}
+        row |= {"mode": mode, "data_format": layout}
         rows.append(row | _race(workload, mode, rivals))
         print(f"[{number}/{len(races)}] {report.progress(rows[-1])}", file=sys.stderr, flush=True)
         jax.clear_caches()
     versions = {k: v for rival in rivals for k, v in rival.VERSIONS.items()}
-    print(report.markdown(timing.record("benchmarks.race", versions, rows)))
+    print(report.details(timing.record("benchmarks.race", versions, rows)))
+    print(f"\n{report.summary(rows)}")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,18 @@
 """Tables from the results of the CPU race."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxkernels.bench import _table
+from jaxkernels.bench import _table, _workload
 
 OURS, PLAIN = JAX = ("jaxkernels", "plain JAX")
+
+_CONVOLUTIONS = {
+    "layers": "layers of published networks",
+    "half": "layers in bfloat16",
+    "cliffs": "unusual convolutions",
+}
 
 Race = Mapping[str, Any]
 
@@ -27,47 +33,60 @@ def progress(race: Race) -> str:
     return f"{race['workload']}, {race['mode']}, {race['data_format']}: {ratio} ({times})"
 
 
-def markdown(results: Mapping[str, Any]) -> str:
-    machine, races = results["machine"], results["races"]
+def kind(race: Race) -> str:
+    """The row of the summary that a race counts in."""
+    operator = race["operator"]
+    if operator.startswith("deform_conv"):
+        return "deformable convolution"
+    if operator.startswith("conv"):
+        return _CONVOLUTIONS.get(race["suite"], "other convolutions")
+    if "pool" in operator:
+        return "pooling"
+    if operator == "interpolate":
+        return "resizing"
+    return "activations" if operator in _workload.ACTIVATIONS else "sampling"
+
+
+def speeds(races: Iterable[Race]) -> dict[str, dict[str, list[float]]]:
+    """Our speeds over the best rival, for each kind of work and each mode and data format."""
+    found: dict[str, dict[str, list[float]]] = {}
+    for race in races:
+        if ratio := speed(race, best_rival(race)):
+            found.setdefault(kind(race), {}).setdefault(_heading(race), []).append(ratio)
+    return found
+
+
+def _heading(race: Race) -> str:
+    return f"{race['mode']}, {race['data_format']}"
+
+
+def summary(races: Sequence[Race]) -> str:
+    """A table of geometric means, each with its weakest row in brackets."""
+
+    def cell(ratios: Sequence[float]) -> str:
+        return f"{_ratio(statistics.geometric_mean(ratios))} ({_ratio(min(ratios))})"
+
+    headings = dict.fromkeys(map(_heading, races))
+    rows = [
+        {"work": name} | {h: cell(columns[h]) if h in columns else "-" for h in headings}
+        for name, columns in speeds(races).items()
+    ]
+    return _table.markdown(rows) if rows else ""
+
+
+def details(results: Mapping[str, Any]) -> str:
+    """The command, the machine and every row."""
+    machine = results["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     sections = [
         f"`{results['command']}`",
         f"{machine['cores']} cores of {machine['cpu']}: matmul {machine['matmul_gflops']:.0f} "
         f"GFLOP/s, copy {machine['copy_gb_per_s']:.0f} GB/s. {versions}.",
     ]
-    groups: dict[str, list[Race]] = {}
-    for race in races:
-        groups.setdefault(f"{race['mode']}, {race['data_format']}", []).append(race)
-    if summary := [row for title, group in groups.items() for row in _summary(title, group)]:
-        sections.append(_table.markdown(summary))
-    for title, group in groups.items():
-        rows = [_cells(race, machine) for race in group]
-        sections += [f"### {title.capitalize()}", _table.markdown(rows)]
+    for heading in dict.fromkeys(map(_heading, results["races"])):
+        rows = [_cells(race, machine) for race in results["races"] if _heading(race) == heading]
+        sections += [f"### {heading.capitalize()}", _table.markdown(rows)]
     return "\n\n".join(sections)
-
-
-def _summary(title: str, races: Sequence[Race]) -> list[dict[str, str]]:
-    # torchvision trains so slowly that it would flatter the mean.
-    fair = [r for r in races if (r["mode"], best_rival(r)) != ("train", "torchvision")]
-    rows = []
-    suites = list(dict.fromkeys(race["suite"] for race in races))
-    for suite in suites + ["all"] * (len(suites) > 1):
-        speeds = {
-            race["workload"]: ratio
-            for race in fair
-            if suite in ("all", race["suite"]) and (ratio := speed(race, best_rival(race)))
-        }
-        if speeds:
-            weakest = min(speeds, key=speeds.__getitem__)
-            rows.append(
-                {
-                    "race": title,
-                    "suite": suite,
-                    "geometric mean": _ratio(statistics.geometric_mean(speeds.values())),
-                    "weakest": f"{_ratio(speeds[weakest])}, {weakest}",
-                }
-            )
-    return rows
 
 
 def _cells(race: Race, machine: Mapping[str, Any]) -> dict[str, str]:

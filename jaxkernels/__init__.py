@@ -1,32 +1,48 @@
 """Fast, exact vision operators for JAX."""
 
 from jaxkernels import compat, layout, reference
-from jaxkernels._src.activation.api import exp, leaky_relu, relu, relu6, sigmoid, swish, tanh
-from jaxkernels._src.conv.api import conv2d, conv3d
-from jaxkernels._src.conv.transposed_api import conv_transpose2d, conv_transpose3d
-from jaxkernels._src.deform_conv.api import deform_conv2d, deform_conv3d
-from jaxkernels._src.deformable_attention.api import deformable_attention
-from jaxkernels._src.grid_sample.api import affine_grid, grid_sample
-from jaxkernels._src.interpolate.api import interpolate
-from jaxkernels._src.pool.api import (
+from jaxkernels._src.ops.activation.api import exp, leaky_relu, relu, relu6, sigmoid, swish, tanh
+from jaxkernels._src.ops.boxes.api import box_iou, nms
+from jaxkernels._src.ops.conv.api import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_general_dilated,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
+from jaxkernels._src.ops.deform_conv.api import deform_conv2d, deform_conv3d
+from jaxkernels._src.ops.deformable_attention.api import deformable_attention
+from jaxkernels._src.ops.grid_sample.api import affine_grid, grid_sample, perspective_grid
+from jaxkernels._src.ops.interpolate.api import interpolate
+from jaxkernels._src.ops.paste_masks.api import paste_masks
+from jaxkernels._src.ops.pool.api import (
     adaptive_avg_pool,
     adaptive_max_pool,
     avg_pool,
     global_avg_pool,
     global_max_pool,
     max_pool,
+    max_pool_with_indices,
+    max_unpool,
 )
-from jaxkernels._src.pool.indexed import max_pool_with_indices, max_unpool
-from jaxkernels._src.roi_align.api import roi_align
+from jaxkernels._src.ops.roi_align.api import multiscale_roi_align, roi_align
+
+__version__ = "0.1.0"
 
 __all__ = [
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "affine_grid",
     "avg_pool",
+    "box_iou",
     "compat",
+    "conv1d",
     "conv2d",
     "conv3d",
+    "conv_general_dilated",
+    "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
     "deform_conv2d",
@@ -42,6 +58,10 @@ __all__ = [
     "max_pool",
     "max_pool_with_indices",
     "max_unpool",
+    "multiscale_roi_align",
+    "nms",
+    "paste_masks",
+    "perspective_grid",
     "reference",
     "relu",
     "relu6",

@@ -1,13 +1,16 @@
 """The memory layouts of mobile inference engines, which keep channels in blocks of four lanes.
 
-NC4HW4 is MNN's layout on CPU, and the 2-D image is Paddle-Lite's on OpenCL. The plain side of each
-conversion is channels-first. Values are only moved, so the type is kept; it may be an integer type.
+NC4HW4 is MNN's layout on CPU, and the 2-D image is Paddle-Lite's on OpenCL. Unpacked arrays are
+channels-first. Values are only moved, so they keep their dtype, which may be a float or an integer.
 """
+
+from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
 
 from jaxkernels._src import arguments, dispatch
+from jaxkernels._src.arguments import Array, Int, Ints
 
 __all__ = ["from_image2d", "from_nc4hw4", "to_image2d", "to_nc4hw4"]
 
@@ -46,20 +49,45 @@ _to_image2d = dispatch.operator("to_image2d", _pack_image)
 _from_image2d = dispatch.operator("from_image2d", _unpack_image)
 
 
-def to_nc4hw4(x: arguments.Array) -> jax.Array:
-    """Packs `(N, C, *spatial)`, with 1 to 3 spatial axes, as `(N, ceil(C/4), *spatial, 4)`.
+@arguments.unwrapping
+def to_nc4hw4(x: Array) -> jax.Array:
+    """Packs a channels-first array into MNN's NC4HW4 layout.
 
     Element `[n, c, h, w]` goes to `[n, c // 4, h, w, c % 4]`. Unused lanes are 0.
+
+    Args:
+      x: `(N, C, *spatial)`, with 1 to 3 spatial axes.
+
+    Returns:
+      `(N, ceil(C/4), *spatial, 4)`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from jaxkernels import layout
+      >>> layout.to_nc4hw4(jnp.arange(1, 7).reshape(1, 6, 1)).tolist()
+      [[[[1, 2, 3, 4]], [[5, 6, 0, 0]]]]
     """
     arguments.array_type("x", x, integers=True)
     arguments.image_shape("x", x, None, channels_first=True)
     return _to_nc4hw4(None, x)
 
 
-def from_nc4hw4(x: arguments.Array, channels: arguments.Int) -> jax.Array:
-    """Unpacks `(N, ceil(channels/4), *spatial, 4)` as `(N, channels, *spatial)`.
+@arguments.unwrapping
+def from_nc4hw4(x: Array, channels: Int) -> jax.Array:
+    """The inverse of `to_nc4hw4`. Unused lanes are dropped, whatever they hold.
 
-    Unused lanes are dropped, whatever they hold.
+    Args:
+      x: `(N, ceil(channels/4), *spatial, 4)`, with 1 to 3 spatial axes.
+      channels: the number of channels before packing.
+
+    Returns:
+      `(N, channels, *spatial)`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from jaxkernels import layout
+      >>> layout.from_nc4hw4(jnp.array([[[[1, 2, 3, 9]]]]), 3).tolist()
+      [[[1], [2], [3]]]
     """
     arguments.array_type("x", x, integers=True)
     count = arguments.integer("channels", channels, minimum=0)
@@ -76,20 +104,45 @@ def from_nc4hw4(x: arguments.Array, channels: arguments.Int) -> jax.Array:
     return _from_nc4hw4(count, x)
 
 
-def to_image2d(x: arguments.Array) -> jax.Array:
-    """Packs `(N, C, H, W)` as an RGBA image, `(N*H, ceil(C/4)*W, 4)`.
+@arguments.unwrapping
+def to_image2d(x: Array) -> jax.Array:
+    """Packs a channels-first array into the RGBA image that Paddle-Lite uses on OpenCL.
 
     Element `[n, c, h, w]` goes to `[n*H + h, (c // 4)*W + w, c % 4]`. Unused lanes are 0.
+
+    Args:
+      x: `(N, C, H, W)`.
+
+    Returns:
+      `(N*H, ceil(C/4)*W, 4)`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from jaxkernels import layout
+      >>> layout.to_image2d(jnp.arange(1, 7).reshape(1, 3, 1, 2)).tolist()
+      [[[1, 3, 5, 0], [2, 4, 6, 0]]]
     """
     arguments.array_type("x", x, integers=True)
     arguments.image_shape("x", x, 2, channels_first=True)
     return _to_image2d(None, x)
 
 
-def from_image2d(image: arguments.Array, shape: arguments.Ints) -> jax.Array:
-    """Unpacks an image from `to_image2d` as an array of `shape`, which is `(N, C, H, W)`.
+@arguments.unwrapping
+def from_image2d(image: Array, shape: Ints) -> jax.Array:
+    """The inverse of `to_image2d`. Unused lanes are dropped, whatever they hold.
 
-    Unused lanes are dropped, whatever they hold.
+    Args:
+      image: `(N*H, ceil(C/4)*W, 4)`.
+      shape: `(N, C, H, W)`, the shape before packing.
+
+    Returns:
+      An array of `shape`.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from jaxkernels import layout
+      >>> layout.from_image2d(jnp.array([[[1, 3, 0, 0], [2, 4, 0, 0]]]), (1, 2, 1, 2)).tolist()
+      [[[[1, 2]], [[3, 4]]]]
     """
     arguments.array_type("image", image, integers=True)
     extents = arguments.static("shape", shape)

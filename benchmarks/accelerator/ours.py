@@ -1,6 +1,5 @@
-"""This library's entries in the race: its XLA forms and its kernels."""
+"""This library's entries in the race: its XLA forms and its kernels, beside plain `lax`."""
 
-import dataclasses
 import functools
 import itertools
 import pathlib
@@ -14,6 +13,8 @@ import numpy as np
 from benchmarks.accelerator import workloads
 from benchmarks.accelerator.entry import Entry, Runner
 from benchmarks.accelerator.target import Target
+from benchmarks.contestant import Task
+from benchmarks.rivals import plain_jax
 from jaxkernels.bench import _workload
 from jaxkernels.bench._workload import Workload
 
@@ -34,23 +35,27 @@ def check_device() -> None:
 
 def entries(target: Target) -> Iterator[Entry]:
     for (name, workload), train in itertools.product(target.suite.items(), (False, True)):
-        contestants = {"xla": workload}
+        yield entry("xla", workload.forward(), name, train)
         if target.has_kernel(workload):
-            options = {**workload.options, "implementation": target.implementation}
-            contestants[target.implementation] = dataclasses.replace(workload, options=options)
-        for contestant, variant in contestants.items():
-            prepare = functools.partial(runner, _pass(variant, train), name)
-            yield Entry(workloads.group(name, train), contestant, prepare)
+            yield entry(target.implementation, target.on_kernels(workload), name, train)
+        if name in workloads.HEADLINE and (plain := _plain_lax(workload)):
+            yield entry("lax", plain, name, train)
 
 
-def _pass(workload: Workload, train: bool) -> Callable[..., dict[str, jax.Array]]:
+def entry(contestant: str, forward: Callable[..., Any], workload_name: str, train: bool) -> Entry:
     def run(arrays: Any, cotangent: jax.Array) -> dict[str, jax.Array]:
         if not train:
-            return {"y": workload.forward()(arrays)}
-        y, gradients = _workload.with_gradients(workload.forward())(arrays, cotangent)
+            return {"y": forward(arrays)}
+        y, gradients = _workload.with_gradients(forward)(arrays, cotangent)
         return {"y": y, **gradients}
 
-    return run
+    prepare = functools.partial(runner, run, workload_name)
+    return Entry(workloads.group(workload_name, train), contestant, prepare)
+
+
+def _plain_lax(workload: Workload) -> Callable[..., Any] | None:
+    output = jax.eval_shape(workload.forward(), workload.types())
+    return plain_jax.forward(Task(workload, {}, None, output.shape))
 
 
 def runner(function: Callable[..., Any], workload_name: str) -> Runner:

@@ -16,10 +16,17 @@ from benchmarks.accelerator.target import Target
 
 ROOT = pathlib.Path(__file__).parents[2]
 # Each stage's share of the budget. What one leaves over is divided among those after it.
-_SHARES = {"tests": 2.5, "ours": 4.0, "pytorch": 2.0, "sweep": 2.0}
+_SHARES = {"tests": 2.5, "ours": 5.0, "pytorch": 1.5, "triton": 0.5, "sweep": 1.0}
 # A worker that is silent for this many seconds is taken to hang.
 _PATIENCE = 75
-_REAL_TESTS = "RealDeformConvTest or RealPoolTest or RealKernelsTest"
+# The first holds the accesses that no interpreter runs, so a card's first faults show there.
+_TEST_FILES = {
+    "gpu": ("gpu_access", "gpu_product", "pallas_gpu", "gpu_sampler"),
+    "tpu": ("pallas_tpu",),
+}
+_REAL_TESTS = " or ".join(
+    f"Real{name}Test" for name in ("Access", "Product", "DeformConv", "Pool", "Kernels", "Sampler")
+)
 _REHEARSED_TESTS = "InterpretedKernelsTest and reverse_mode"
 
 
@@ -27,7 +34,7 @@ def run_all(scratch: pathlib.Path, budget: float, target: Target) -> Iterator[tu
     """Yields each stage's name and outcome."""
     end, shares = time.monotonic() + budget, dict(_SHARES)
     if target.platform == "tpu":
-        del shares["pytorch"]
+        del shares["pytorch"], shares["triton"]
     for stage in list(shares):
         start = time.monotonic()
         deadline = start + (end - start) * shares[stage] / sum(shares.values())
@@ -42,14 +49,8 @@ def run_all(scratch: pathlib.Path, budget: float, target: Target) -> Iterator[tu
 
 def _tests(scratch: pathlib.Path, deadline: float, target: Target) -> dict[str, Any]:
     selection = _REHEARSED_TESTS if target.rehearse else _REAL_TESTS
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        f"tests/pallas_{target.platform}_test.py",
-        "-k",
-        selection,
-    ]
+    files = [f"tests/backends/{name}_test.py" for name in _TEST_FILES[target.platform]]
+    command = [sys.executable, "-m", "pytest", *files, "-k", selection]
     # One line a test, so that a run that is stopped still tells which ones passed.
     command += ["-vv", "--tb=short", "-W", "ignore::DeprecationWarning"]
     # Processes can share a GPU, but not a TPU.

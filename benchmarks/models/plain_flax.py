@@ -142,11 +142,14 @@ def _as_ours(results: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def contestant(workload: Workload) -> Contestant:
+def stock(workload: Workload) -> tuple[nnx.Module, Workload]:
+    """The workload's model in Flax's layers, and the workload with channels-last input."""
     if isinstance(workload.model, resnet.ResNet18):
-        model = _ResNet(workload.model)
-        workload = dataclasses.replace(workload, x=np.moveaxis(workload.x, 1, -1))
-    else:
-        model = _UNet(workload.model)
-    entry, _ = nnx_step.contestant(report.PLAIN, model, workload)
+        channels_last = dataclasses.replace(workload, x=np.moveaxis(workload.x, 1, -1))
+        return _ResNet(workload.model), channels_last
+    return _UNet(workload.model), workload
+
+
+def contestant(workload: Workload) -> Contestant:
+    entry, _ = nnx_step.contestant(report.PLAIN, *stock(workload))
     return dataclasses.replace(entry, results=lambda value: _as_ours(entry.results(value)))

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import openvino
 from onnx import helper, numpy_helper
 
@@ -17,9 +16,11 @@ from benchmarks.contestant import Contestant, Task
 from jaxkernels._src import data_format
 from jaxkernels.bench._workload import IMAGES
 
-VERSIONS = {"onnxruntime": onnxruntime.__version__, "openvino": openvino.__version__.split("-")[0]}
+# ONNX Runtime sends telemetry as it starts, before `disable_telemetry_events` can be called.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime
 
-onnxruntime.disable_telemetry_events()
+VERSIONS = {"onnxruntime": onnxruntime.__version__, "openvino": openvino.__version__.split("-")[0]}
 
 _CONSTANTS = ("weight", "bias")
 # ONNX lacks the first two, the engines lack the next two, and its indices count differently.
@@ -42,6 +43,8 @@ def contestants(task: Task) -> Iterator[Contestant]:
     operator, dtype = task.workload.operator, task.workload.dtype
     if task.cotangent is not None or dtype != "float32" or operator in _LEFT_OUT:
         return
+    if operator == "grid_sample" and task.rank == 3:
+        return  # OpenVINO samples no volumes.
     for layout in task.layouts:
         yield from _engines(task, layout)
 
@@ -111,6 +114,7 @@ def _nodes(task: Task) -> tuple[list[onnx.NodeProto], dict[str, Any]]:
 
     if operator.startswith("conv"):
         kind = "ConvTranspose" if "transpose" in operator else "Conv"
+        geometry["dilations"] = task.per_axis("dilation", 1)
         return node(kind, *_CONSTANTS, **geometry, group=options.get("groups", 1)), {}
     if operator == "grid_sample":
         return node("GridSample", "grid"), {}

@@ -38,6 +38,7 @@ def _convolve(task: Task, x: jax.Array, weight: jax.Array, bias: jax.Array) -> j
         weight,
         task.per_axis("stride", 1),
         [(p, p) for p in task.per_axis("padding", 0)],
+        rhs_dilation=task.per_axis("dilation", 1),
         dimension_numbers=tuple(layout.format(axes) for layout in layouts),
         feature_group_count=task.workload.options.get("groups", 1),
     )

@@ -56,7 +56,7 @@ def _forward(task: Task) -> Callable[..., torch.Tensor]:
     operator, options, rank = task.workload.operator, task.workload.options, task.rank
     geometry = {"stride": task.per_axis("stride", 1), "padding": task.per_axis("padding", 0)}
     if operator == "deformable_attention":
-        return functools.partial(_attention, options["spatial_shapes"])
+        return functools.partial(attention, options["spatial_shapes"])
     if operator == "affine_grid":
         size = [task.output_shape[0], 1, *options["size"]]
         return lambda theta: functional.affine_grid(theta, size, align_corners=False)
@@ -77,6 +77,7 @@ def _forward(task: Task) -> Callable[..., torch.Tensor]:
         function = functools.partial(torchvision.ops.deform_conv2d, **geometry)
     elif operator.startswith("conv"):
         convolve = getattr(functional, operator)
+        geometry["dilation"] = task.per_axis("dilation", 1)
         function = functools.partial(convolve, **geometry, groups=options.get("groups", 1))
     elif operator == "grid_sample":
         function = functools.partial(functional.grid_sample, align_corners=False)
@@ -98,7 +99,7 @@ def _forward(task: Task) -> Callable[..., torch.Tensor]:
     return lambda x, **others: function(x, **others)
 
 
-def _attention(
+def attention(
     shapes: Any, value: torch.Tensor, locations: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
     """One `grid_sample` for each level, with the heads as images."""

@@ -18,6 +18,8 @@ from safetensors.numpy import load_file
 import jaxkernels as jk
 
 NCHW = "channels_first"
+# From the checkpoint's config.json.
+_CROP_FRACTION = 0.95
 # What PyTorch calls the variables of Flax's batch norm.
 _TORCH_NAMES = {"scale": "weight", "mean": "running_mean", "var": "running_var"}
 
@@ -87,15 +89,20 @@ class ResNet18(nnx.Module):
         return x
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.fc(jk.global_avg_pool(self.features(x), keepdims=False, data_format=NCHW))
+        features = self.features(x)
+        return self.fc(jk.global_avg_pool(features, rank=2, keepdims=False, data_format=NCHW))
 
 
 def torch_name(path: tuple[str | int, ...]) -> str:
     return ".".join(_TORCH_NAMES.get(str(part), str(part)) for part in path)
 
 
+def checkpoint() -> dict[str, np.ndarray]:
+    return load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+
+
 def pretrained() -> ResNet18:
-    weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    weights = checkpoint()
     graph, state = nnx.split(nnx.eval_shape(lambda: ResNet18(nnx.Rngs(0))))
     for path, variable in nnx.to_flat_state(state):
         variable.set_value(jnp.asarray(weights[torch_name(path)]))
@@ -104,14 +111,19 @@ def pretrained() -> ResNet18:
     return model
 
 
-def read_picture(path: str | None, size: int) -> jax.Array:
-    """The central square, as `(1, 3, size, size)` in [0, 1]. By default, Matplotlib's portrait."""
+def read_pixels(path: str | None) -> np.ndarray:
+    """uint8 `(height, width, 3)`. By default, Matplotlib's portrait."""
     with Image.open(path or cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)) as file:
-        pixels = np.asarray(file.convert("RGB"), np.float32).transpose(2, 0, 1) / 255
-    side = min(pixels.shape[1:])
-    top, left = ((extent - side) // 2 for extent in pixels.shape[1:])
-    square = pixels[None, :, top : top + side, left : left + side]
-    return jk.interpolate(square, (size, size), method="linear", antialias=True, data_format=NCHW)
+        return np.asarray(file.convert("RGB"))
+
+
+def read_picture(path: str | None, size: int) -> jax.Array:
+    """The central square that timm evaluates this checkpoint on: `(1, 3, size, size)` in [0, 1]."""
+    pixels, short = read_pixels(path), math.floor(size / _CROP_FRACTION)
+    height, width = (short * extent // min(pixels.shape[:2]) for extent in pixels.shape[:2])
+    resized = jk.compat.pillow.resize(pixels, (width, height), "bicubic")
+    top, left = (round((extent - size) / 2) for extent in (height, width))
+    return resized[top : top + size, left : left + size].transpose(2, 0, 1)[None] / 255
 
 
 def normalise(pictures: jax.Array) -> jax.Array:

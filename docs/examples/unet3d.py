@@ -40,7 +40,7 @@ class Transposed(nnx.Module):
 
 class Trilinear(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
-        return jk.interpolate(x, scale=2, method="linear")
+        return jk.interpolate(x, scale=(2, 2, 2), method="linear")
 
 
 class Block(nnx.Module):

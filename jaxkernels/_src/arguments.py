@@ -1,9 +1,12 @@
 """Turns arguments, as people write them, into plain Python values or a clear error."""
 
+import contextlib
+import contextvars
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +19,7 @@ Ints: TypeAlias = Int | Sequence[Int] | Array
 Float: TypeAlias = float | np.floating[Any] | np.integer[Any] | Array
 Bool: TypeAlias = bool | np.bool_ | Int
 Precision: TypeAlias = jax.lax.PrecisionLike
+DataFormat: TypeAlias = Literal["channels_last", "channels_first"]
 
 MAX_RANK = 3
 # Positions within an image are int32.
@@ -33,10 +37,63 @@ _INTEGER_TYPES = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 
 _T = TypeVar("_T")
+_P = ParamSpec("_P")
 
 
 class ShapeError(ValueError):
     """Shapes that do not fit together, as opposed to an option that is wrong by itself."""
+
+
+class Names(NamedTuple):
+    """What the caller calls each argument, for error messages."""
+
+    x: str = "x"
+    weight: str = "weight"
+    bias: str = "bias"
+    boxes: str = "boxes"
+    indices: str = "indices"
+    window: str = "window"
+    size: str = "size"
+    stride: str = "stride"
+    padding: str = "padding"
+    dilation: str = "dilation"
+    groups: str = "groups"
+    has_data_format: bool = True
+
+
+# A context variable, because front ends call the public functions, whose signatures are fixed.
+_NAMES: contextvars.ContextVar[Names | None] = contextvars.ContextVar("names", default=None)
+
+
+def names() -> Names:
+    """The names that an error message should use: a front end's if one is calling, else ours."""
+    return _NAMES.get() or Names()
+
+
+@contextlib.contextmanager
+def known_as(**own: str) -> Iterator[None]:
+    """Passes a front end's `Names` to the checks that run inside. None has a `data_format`."""
+    token = _NAMES.set(names()._replace(has_data_format=False, **own))
+    try:
+        yield
+    finally:
+        _NAMES.reset(token)
+
+
+def unwrapped(value: Any) -> Any:
+    """The array that `value` stands for in `jax.numpy`, as an `nnx.Param` does, or else `value`."""
+    convert = getattr(value, "__jax_array__", None)
+    return value if convert is None else convert()
+
+
+def unwrapping(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Makes a public function see each of its arguments `unwrapped`."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return function(*map(unwrapped, args), **{k: unwrapped(v) for k, v in kwargs.items()})
+
+    return call
 
 
 def array_type(name: str, value: object, *, integers: bool = False) -> np.dtype[Any]:
@@ -59,9 +116,27 @@ def array_type(name: str, value: object, *, integers: bool = False) -> np.dtype[
     return np.dtype(jax.dtypes.canonicalize_dtype(value.dtype))
 
 
-def accumulator(dtype: npt.DTypeLike) -> np.dtype[Any]:
-    """The type in which values of `dtype` are summed."""
-    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+def index_type(name: str, value: object) -> np.dtype[Any]:
+    """`array_type` of an array that must hold integers."""
+    if hasattr(value, "dtype") and not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{name} has type {value.dtype}, but must be an integer type")
+    return array_type(name, value, integers=True)
+
+
+def pixel_type(name: str, value: object, *, nearest: bool) -> np.dtype[Any]:
+    """`array_type` of an image to resample: floats and uint8, or any integers if `nearest`."""
+    dtype = array_type(name, value, integers=True)
+    if dtype.kind in "iu" and dtype != np.uint8 and not nearest:
+        raise TypeError(
+            f"{name} has type {cast(Array, value).dtype}, which only nearest sampling takes; "
+            f"to be filtered it must be uint8, {_FLOAT_NAMES}"
+        )
+    return dtype
+
+
+def accumulation_dtype(*dtypes: npt.DTypeLike) -> np.dtype[Any]:
+    """The dtype in which values of `dtypes` are summed: float64 if one of them is, else float32."""
+    return np.dtype(np.float64 if any(dtype == np.float64 for dtype in dtypes) else np.float32)
 
 
 def static(name: str, value: object) -> Any:
@@ -205,6 +280,8 @@ def in_data_format(data_format: object, parse: Callable[[bool], _T]) -> _T:
     """Calls `parse(channels_first)`. A shape error says when the other format would fit."""
     formats = ("channels_last", "channels_first")
     first = choice("data_format", data_format, formats) == "channels_first"
+    if not names().has_data_format:
+        return parse(first)
     try:
         return parse(first)
     except ShapeError as error:
@@ -219,17 +296,28 @@ def in_data_format(data_format: object, parse: Callable[[bool], _T]) -> _T:
 def image_shape(
     name: str, x: Array, rank: int | None, channels_first: bool, why: str = ""
 ) -> tuple[tuple[int, ...], int]:
-    """The spatial extents and the channel count of `x`; `why` says what declared the rank."""
+    """`example_shape` of an `x` that has exactly one batch axis."""
     if x.ndim - 2 not in (range(1, MAX_RANK + 1) if rank is None else (rank,)):
         raise ShapeError(
             f"{name} has shape {x.shape}, but must have a batch axis, a channel axis and "
             f"{rank or f'1 to {MAX_RANK}'} spatial axes{why}"
         )
-    if any(map(jax.export.is_symbolic_dim, x.shape[1:])):
+    return example_shape(name, x, x.ndim - 2, channels_first)
+
+
+def example_shape(
+    name: str, x: Array, rank: int, channels_first: bool, why: str = ""
+) -> tuple[tuple[int, ...], int]:
+    """The spatial extents and the channel count of `x`; `why` says what declared the rank."""
+    if x.ndim <= rank:
+        raise ShapeError(
+            f"{name} has shape {x.shape}, but after any batch axes must have a channel axis and "
+            f"{rank} spatial axes{why}"
+        )
+    example = x.shape[-rank - 1 :]
+    if any(map(jax.export.is_symbolic_dim, example)):
         raise TypeError(f"{name} has shape {x.shape}, but only its batch size may be symbolic")
-    spatial, channels = (
-        (x.shape[2:], x.shape[1]) if channels_first else (x.shape[1:-1], x.shape[-1])
-    )
+    spatial, channels = (example[1:], example[0]) if channels_first else (example[:-1], example[-1])
     if min(spatial) < 1:
         raise ShapeError(f"{name} has shape {x.shape}, but spatial extents must be at least 1")
     check_image_size(name, spatial, channels)

@@ -48,6 +48,10 @@ class Sliding:
         return Sliding(self.out, self.kernel, 1, self.dilation, low, high, self.size)
 
 
+# Stands in for a spatial axis that a call does not have.
+UNIT_AXIS = Sliding(size=1, kernel=1, stride=1, dilation=1, low=0, high=0, out=1)
+
+
 def slide(
     sizes: Sequence[int],
     kernel: Sequence[int],
@@ -62,11 +66,12 @@ def slide(
 
     `channels` counts towards the size of the padded image, for operators that build one.
     """
-    rank = len(sizes)
-    strides = arguments.integers("stride", stride, rank)
-    dilations = arguments.integers("dilation", dilation, rank)
+    rank, name = len(sizes), arguments.names()
+    strides = arguments.integers(name.stride, stride, rank)
+    dilations = arguments.integers(name.dilation, dilation, rank)
     spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
     pairs = pads(padding, sizes, spans, strides)
+    window = f"a window of {tuple(kernel)} with {name.dilation}={dilations}"
     axes = []
     for size, k, s, d, span, (low, high) in zip(
         sizes, kernel, strides, dilations, spans, pairs, strict=True
@@ -76,13 +81,13 @@ def slide(
             out -= 1
         if out < 1:
             raise arguments.ShapeError(
-                f"the output would be empty: a window of {tuple(kernel)} with dilation={dilations} "
-                f"does not fit x's spatial extents {tuple(sizes)} with padding={padding!r}"
+                f"the output would be empty: {window} does not fit {name.x}'s spatial extents "
+                f"{tuple(sizes)} with {name.padding}={padding!r}"
             )
         axes.append(Sliding(size, k, s, d, low, high, out))
     padded = [max(axis.low, 0) + axis.size + max(axis.high, axis.overhang, 0) for axis in axes]
-    cause = f"padding={padding!r}, for a window of {tuple(kernel)} with dilation={dilations},"
-    arguments.check_image_size(f"x with {cause}", padded, channels)
+    cause = f"{name.x} with {name.padding}={padding!r}, for {window},"
+    arguments.check_image_size(cause, padded, channels)
     return tuple(axes)
 
 
@@ -116,5 +121,5 @@ def pads(
         raise ValueError(f"padding must be {rule}; got {padding!r}")
     if not all(arguments.is_int(side) for pair in pairs for side in pair):
         raise TypeError(f"padding must be {rule}; got {padding!r}")
-    arguments.check_int32("padding", (side for pair in pairs for side in pair))
+    arguments.check_int32(arguments.names().padding, (side for pair in pairs for side in pair))
     return [(low, high) for low, high in pairs]

@@ -24,7 +24,7 @@ def _note(text: str) -> None:
 
 
 def _profile(programs: Sequence[_measure.Program], directory: str) -> None:
-    """Runs apart from the timed calls, which tracing would slow."""
+    """Makes calls of its own, since the profiler would slow the timed ones."""
     with jax.profiler.trace(directory, create_perfetto_trace=True):
         for program in programs:
             for _ in range(3):

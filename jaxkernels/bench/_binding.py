@@ -22,7 +22,7 @@ def bind(threads: int | None, power_mode: int) -> list[int] | None:
 
 
 def choose(speeds: dict[int, int], threads: int | None, power_mode: int) -> list[int]:
-    """Fastest first. The slow cores are those of the lowest speed, where speeds differ."""
+    """The cores to bind, fastest first. If speeds differ, those of the lowest are the slow ones."""
     cores = sorted(speeds, key=lambda core: (-speeds[core], core))
     fast = [core for core in cores if speeds[core] > min(speeds.values())] or cores
     cores = {_FAST: fast, _SLOW: cores[len(fast) :]}.get(power_mode, cores)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkernels._src.numpy_float64 import Float64, widen
+from jaxkernels._src.reference_utils import Float64, widen
 from jaxkernels.bench import _workload
 from jaxkernels.bench._workload import Arrays, Workload
 
@@ -16,17 +16,21 @@ _STEP = 1e-7
 
 
 def relative_error(actual: Any, expected: Any) -> float:
-    """The largest difference, as a share of the largest expected value."""
+    """The largest difference, relative to the largest expected value, or for uint8 to 255."""
     difference = abs(widen(actual) - widen(expected)).max()
+    if actual.dtype == np.uint8:
+        return float(difference / 255)
     return float(difference / (abs(widen(expected)).max() or 1))
 
 
 def tolerance(workload: Workload, *, backward: bool) -> float:
-    """One rounding to the result's type, or float32's accumulated error."""
+    """The larger of one rounding to the result's dtype and the error of float32 sums."""
     dtype = workload.dtype
+    if dtype == "uint8":
+        return 1 / 255  # A result close to a half may round either way.
     exact = str(workload.options.get("precision")).lower() == "highest"
     if "weight" in workload.shapes and jax.default_backend() != "cpu" and not exact:
-        dtype = "bfloat16"  # What an accelerator may round a product's operands to.
+        dtype = "bfloat16"  # An accelerator may round the operands of a product to this.
     allowed = max(float(jnp.finfo(dtype).eps), 1e-12 if dtype == "float64" else 1e-5)
     # A gradient's error is a sum of random roundings, on top of the finite difference's own.
     return max(4 * allowed, 1e-4) if backward else allowed
@@ -42,7 +46,8 @@ def gradient_error(
     wide = {name: widen(array) for name, array in _workload.floats(arrays).items()}
     errors = []
     for name, values in wide.items():
-        # Positive, as offsets take the right-hand derivative; equal where a maximum has a tie.
+        # Positive, since an offset's gradient is the right-hand derivative. A function of the
+        # value, so that the step keeps a maximum's ties.
         direction = 1.5 + np.sin(1000 * values)
         moved = jax.tree.leaves(
             workload.reference(arrays | wide | {name: values + _STEP * direction})

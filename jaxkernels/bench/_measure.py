@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkernels._src.native import entry
 from jaxkernels.bench import _check, _workload
 from jaxkernels.bench._workload import Workload
 
@@ -95,8 +96,10 @@ def measure(program: Program, *, warmup: int, repeats: int, check: bool) -> dict
 
 
 def _backend(program: Program) -> str:
-    if "__gpu$xla.gpu.triton" in (program.compiled.as_text() or ""):
-        return "pallas"
+    calls = {"mosaic_gpu_v2": "pallas", "__gpu$xla.gpu.triton": "pallas", entry.NAME: "native"}
+    for call, name in calls.items():
+        if f'custom_call_target="{call}"' in (program.compiled.as_text() or ""):
+            return name
     return str(program.workload.options.get("implementation", "xla"))
 
 

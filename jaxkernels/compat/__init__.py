@@ -1,5 +1,5 @@
-"""Front ends with another framework's names, defaults and quirks. All are channels-first."""
+"""Front ends with another library's names, defaults and quirks. Only Pillow is channels-last."""
 
-from jaxkernels.compat import mnn, onnx, paddle_lite, torch
+from jaxkernels.compat import mnn, onnx, paddle_lite, pillow, torch
 
-__all__ = ["mnn", "onnx", "paddle_lite", "torch"]
+__all__ = ["mnn", "onnx", "paddle_lite", "pillow", "torch"]

@@ -20,7 +20,7 @@ def spans(kernel: Sequence[int], dilations: Sequence[int]) -> list[int]:
 def explicit_padding(
     sizes: Sequence[int], spans: Sequence[int], strides: Sequence[int], pads: Pairs, options: str
 ) -> tuple[tuple[int, ...], Pairs]:
-    """The engines' output extents, and the padding with which the core gives the same.
+    """The engines' output extents, and the padding with which our operators give the same.
 
     C's division rounds a negative numerator up, so a window that overhangs the padded input by
     less than a stride still gives one output. `options` quotes the caller's arguments in the error.
@@ -47,7 +47,7 @@ def kernel_extents(
     weight_name: str,
     groups_name: str,
 ) -> tuple[int, ...]:
-    """Checks a convolution's arrays against each other, in the front end's own words."""
+    """The kernel's extents, after checking the shapes of `weight` and `bias` against `x`."""
     arguments.array_type(weight_name, weight)
     shape = weight.shape
     if len(shape) != x.ndim or 0 in shape or shape[1] * groups != x.shape[1] or shape[0] % groups:

@@ -1,4 +1,4 @@
-"""What ONNX's grid operators took over from PyTorch's."""
+"""What the grid operators of ONNX and PyTorch have in common."""
 
 from jaxkernels._src import arguments
 

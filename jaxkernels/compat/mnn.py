@@ -1,40 +1,47 @@
 """MNN's 3-D convolution, with its attribute names and its padding rules."""
 
+from __future__ import annotations
+
+from typing import Literal
+
 import jax
 
 from jaxkernels._src import arguments
-from jaxkernels._src.conv import api as conv
-from jaxkernels.compat import _engines, _names
+from jaxkernels._src.arguments import Array, Bool, Int, Ints
+from jaxkernels._src.ops.conv import api as conv
+from jaxkernels.compat import _engines
 
 __all__ = ["conv3d"]
 
 
-@_names.known_as(stride="strides", padding="pads", dilation="dilates")
+@arguments.unwrapping
+@arguments.known_as(stride="strides", padding="pads", dilation="dilates", groups="group")
 def conv3d(
-    x: arguments.Array,
-    weight: arguments.Array,
-    bias: arguments.Array | None = None,
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
     *,
-    pad_mode: str = "CAFFE",
-    pads: arguments.Ints = (0, 0, 0),
-    strides: arguments.Ints = (1, 1, 1),
-    dilates: arguments.Ints = (1, 1, 1),
-    group: arguments.Int = 1,
-    relu: arguments.Bool = False,
-    relu6: arguments.Bool = False,
+    pad_mode: Literal["CAFFE", "VALID", "SAME"] = "CAFFE",
+    pads: Ints = (0, 0, 0),
+    strides: Ints = (1, 1, 1),
+    dilates: Ints = (1, 1, 1),
+    group: Int = 1,
+    relu: Bool = False,
+    relu6: Bool = False,
 ) -> jax.Array:
     """MNN's `Convolution3D`.
 
     A float16 or bfloat16 `x` selects reduced precision: `weight` and `bias` are rounded to that
-    type, the sums are float32, and the result is rounded once.
+    dtype, the sums are float32, and the result is rounded once.
 
     Args:
       x: `(N, in, D, H, W)`. `jaxkernels.layout.from_nc4hw4` unpacks MNN's own layout.
-      weight: `(out, in/group, kd, kh, kw)`; of `x`'s type, except in reduced precision.
+      weight: `(out, in/group, kd, kh, kw)`; cast to `x`'s dtype.
       bias: `(out,)`.
-      pad_mode: `"CAFFE"` pads both sides by `pads`, and `"VALID"` pads nothing. Both give
-        `(n + 2p - span) / s + 1` outputs, dividing toward zero. `"SAME"` gives `ceil(n / s)`, and
-        puts half of the padding that this needs in front, even when it is negative and crops.
+      pad_mode: `"CAFFE"` pads both sides by `pads`, and `"VALID"` pads nothing. For `n` pixels,
+        both give `(n + 2 * pad - span) / stride + 1` outputs, where `span` is the size of the
+        dilated kernel and the division rounds toward zero. `"SAME"` gives `ceil(n / stride)`, and
+        puts half of the padding that this needs in front; if it is negative, it crops.
       pads: for depth, height and width. Only `"CAFFE"` uses them.
       strides: for depth, height and width.
       dilates: the distance between the kernel's taps, on each axis.
@@ -43,7 +50,13 @@ def conv3d(
       relu6: clip the result to `[0, 6]`, whatever `relu` says.
 
     Returns:
-      `(N, out, *extents)`, in `x`'s type.
+      `(N, out, D_out, H_out, W_out)`, in `x`'s dtype.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from jaxkernels.compat import mnn
+      >>> mnn.conv3d(jnp.ones((1, 1, 1, 1, 3)), jnp.ones((1, 1, 3, 3, 3)), pad_mode="SAME")
+      Array([[[[[2., 3., 2.]]]]], dtype=float32)
     """
     dtype = arguments.array_type("x", x)
     sizes, _ = arguments.image_shape("x", x, 3, channels_first=True)
@@ -63,7 +76,7 @@ def conv3d(
         pairs = [(pad, pad) if mode == "CAFFE" else (0, 0) for pad in pads]
     options = f"weight's kernel {kernel}, {pad_mode=}, {pads=}, {strides=} and {dilates=}"
     _, padding = _engines.explicit_padding(sizes, spans, steps, pairs, options)
-    if dtype != arguments.accumulator(dtype):
+    if dtype != arguments.accumulation_dtype(dtype):
         weight = weight.astype(dtype)
         bias = None if bias is None else bias.astype(dtype)
     return conv.conv3d(

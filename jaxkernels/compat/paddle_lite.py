@@ -1,55 +1,62 @@
 """Paddle-Lite's operators, with its attribute names, defaults and quirks. Arrays are NCHW."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import math
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkernels._src import arguments, dispatch, separable
-from jaxkernels._src.activation import api as activations
-from jaxkernels._src.activation import spec as activation_spec
-from jaxkernels._src.deform_conv import api as deform_conv
-from jaxkernels._src.pool import api as pool
-from jaxkernels._src.taps import Taps
-from jaxkernels.compat import _engines, _names
+from jaxkernels._src import arguments, dispatch
+from jaxkernels._src.arguments import Array, Bool, Float, Int, Ints
+from jaxkernels._src.ops.activation import api as activations
+from jaxkernels._src.ops.activation import spec as activation_spec
+from jaxkernels._src.ops.deform_conv import api as deform_conv
+from jaxkernels._src.ops.pool import api as pool
+from jaxkernels._src.separable import filters
+from jaxkernels._src.separable.taps import Taps
+from jaxkernels.compat import _engines, _resizing
 
 __all__ = ["activation", "bilinear_interp", "deformable_conv", "nearest_interp", "pool2d"]
 
-_NCHW = "channels_first"
+_NCHW: arguments.DataFormat = "channels_first"
 _FUSED_ACT_TYPES = {0: "none", 1: "relu", 2: "relu6", 4: "leaky_relu"}
 _ACT_TYPES = {1: "relu", 2: "relu6", 4: "leaky_relu", 5: "sigmoid", 6: "tanh", 7: "swish", 8: "exp"}
 
 
-@_names.known_as(weight="filter", stride="strides", padding="paddings", dilation="dilations")
+@arguments.unwrapping
+@arguments.known_as(weight="filter", stride="strides", padding="paddings", dilation="dilations")
 def deformable_conv(
-    x: arguments.Array,
-    offset: arguments.Array,
-    mask: arguments.Array | None,
-    filter: arguments.Array,
-    bias: arguments.Array | None = None,
+    x: Array,
+    offset: Array,
+    mask: Array | None,
+    filter: Array,
+    bias: Array | None = None,
     *,
-    strides: arguments.Ints = (1, 1),
-    paddings: arguments.Ints = (0, 0),
-    dilations: arguments.Ints = (1, 1),
-    groups: arguments.Int = 1,
-    deformable_groups: arguments.Int = 1,
-    modulated: arguments.Bool = True,
-    act_type: arguments.Int = 0,
-    leaky_relu_alpha: arguments.Float = 1.0,
+    strides: Ints = (1, 1),
+    paddings: Ints = (0, 0),
+    dilations: Ints = (1, 1),
+    groups: Int = 1,
+    deformable_groups: Int = 1,
+    modulated: Bool = True,
+    act_type: Int = 0,
+    leaky_relu_alpha: Float = 1.0,
 ) -> jax.Array:
     """Deformable convolution, sampling as Paddle-Lite's ARM kernel and `deform_conv2d` do.
 
-    An output extent is `(n + pads - span) / s + 1`, dividing toward zero.
+    An axis of `n` pixels with `pads` in all gives `(n + pads - span) / stride + 1` outputs, where
+    `span` is the size of the dilated kernel and the division rounds toward zero.
 
     Args:
       x: `(N, in, H, W)`.
       offset: `(N, deformable_groups * kh * kw * 2, out_h, out_w)`, with `dy` before `dx`.
       mask: `(N, deformable_groups * kh * kw, out_h, out_w)`. It is ignored, and may be `None`,
         when `modulated` is false.
-      filter: `(out, in/groups, kh, kw)`, of `x`'s type.
+      filter: `(out, in/groups, kh, kw)`, of `x`'s dtype.
       bias: `(out,)`.
       strides: for height and width.
       paddings: `(height, width)` or `(top, bottom, left, right)`.
@@ -61,7 +68,15 @@ def deformable_conv(
       leaky_relu_alpha: the slope of leaky relu.
 
     Returns:
-      `(N, out, out_h, out_w)`, in `x`'s type.
+      `(N, out, out_h, out_w)`, in `x`'s dtype.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from jaxkernels.compat import paddle_lite
+      >>> x = jnp.array([[[[10.0, 20.0, 40.0]]]])
+      >>> offset = jnp.zeros((1, 2, 1, 3)).at[:, 1].set(0.5)  # Half a pixel to the right.
+      >>> paddle_lite.deformable_conv(x, offset, None, jnp.ones((1, 1, 1, 1)), modulated=False)
+      Array([[[[15., 30., 20.]]]], dtype=float32)
     """
     dtype = arguments.array_type("x", x)
     sizes, channels = arguments.image_shape("x", x, 2, channels_first=True)
@@ -83,7 +98,7 @@ def deformable_conv(
         sizes, _engines.spans(kernel, gaps), steps, _padding_pairs(paddings), options
     )
 
-    def check_field(name: str, field: arguments.Array, per_tap: int) -> None:
+    def check_field(name: str, field: Array, per_tap: int) -> None:
         arguments.array_type(name, field)
         shape = (x.shape[0], offset_groups * math.prod(kernel) * per_tap, *outs)
         if field.shape != shape:
@@ -110,33 +125,34 @@ def deformable_conv(
         padding=padding,
         dilation=gaps,
         groups=groups,
-        activation=act if act == "leaky_relu" else None,
+        activation="leaky_relu" if act == "leaky_relu" else None,
         negative_slope=slope,
         precision=jax.lax.Precision.HIGHEST,
         data_format=_NCHW,
     )
-    # The core's relus would keep a NaN. Clipping commutes with rounding, so it can come after.
+    # A fused relu would keep NaN, which Paddle-Lite turns into 0. Clipping later changes no bit.
     return activation(y, act_type) if act in ("relu", "relu6") else y
 
 
-@_names.known_as(window="ksize", size="ksize", stride="strides", padding="paddings")
+@arguments.unwrapping
+@arguments.known_as(window="ksize", size="ksize", stride="strides", padding="paddings")
 def pool2d(
-    x: arguments.Array,
+    x: Array,
     *,
-    pooling_type: str,
-    ksize: arguments.Ints,
-    strides: arguments.Ints = (1, 1),
-    paddings: arguments.Ints = (0, 0),
-    global_pooling: arguments.Bool = False,
-    exclusive: arguments.Bool = True,
-    ceil_mode: arguments.Bool = False,
-    adaptive: arguments.Bool = False,
+    pooling_type: Literal["max", "avg"],
+    ksize: Ints,
+    strides: Ints = (1, 1),
+    paddings: Ints = (0, 0),
+    global_pooling: Bool = False,
+    exclusive: Bool = True,
+    ceil_mode: Bool = False,
+    adaptive: Bool = False,
 ) -> jax.Array:
     """Max or average pooling.
 
-    An output extent is `(n + pads - k) / s + 1`, dividing toward zero, so a window larger than the
-    input can still give one output. Windows are clipped to the image, and an empty one gives 0.
-    A maximum propagates NaN.
+    An axis of `n` pixels with `pads` in all gives `(n + pads - ksize) / stride + 1` outputs. The
+    division rounds toward zero, so a window larger than the input can still give one output.
+    Windows are clipped to the image, and an empty one gives 0. A maximum propagates NaN.
 
     Args:
       x: `(N, C, H, W)`.
@@ -145,16 +161,24 @@ def pool2d(
       strides: for height and width.
       paddings: `(height, width)` or `(top, bottom, left, right)`.
       global_pooling: pool each whole image to 1x1, whatever the other options say.
-      exclusive: divide an average by the window's real elements, not by its whole area.
-      ceil_mode: add `s - 1` to the numerator above. Unlike in PyTorch, no window is dropped.
+      exclusive: divide an average by the number of pixels in the window, without the padding.
+      ceil_mode: add `stride - 1` to the numerator above. Unlike in PyTorch, no window is dropped.
       adaptive: use the windows of `adaptive_avg_pool`, and ignore `strides` and `paddings`.
 
     Returns:
-      `(N, C, out_h, out_w)`, in `x`'s type.
+      `(N, C, out_h, out_w)`, in `x`'s dtype.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from jaxkernels.compat import paddle_lite
+      >>> x = jnp.array([[[[1.0, 2.0, 3.0]]]])
+      >>> paddle_lite.pool2d(x, pooling_type="avg", ksize=(1, 2), strides=2, paddings=(0, 1))
+      Array([[[[1. , 2.5]]]], dtype=float32)
     """
     is_max = arguments.choice("pooling_type", pooling_type, ("max", "avg")) == "max"
     arguments.array_type("x", x, integers=is_max)
     sizes, _ = arguments.image_shape("x", x, 2, channels_first=True)
+    divisor: Literal["valid", "window"]
     divisor = "valid" if arguments.flag("exclusive", exclusive) else "window"
     round_up = arguments.flag("ceil_mode", ceil_mode)
     adaptive = arguments.flag("adaptive", adaptive)
@@ -178,15 +202,16 @@ def pool2d(
     )
 
 
+@arguments.unwrapping
 def bilinear_interp(
-    x: arguments.Array,
+    x: Array,
     *,
-    out_h: arguments.Int = -1,
-    out_w: arguments.Int = -1,
-    scale: arguments.Float = 0.0,
-    out_size: arguments.Ints | None = None,
-    align_corners: arguments.Bool = True,
-    align_mode: arguments.Int = 1,
+    out_h: Int = -1,
+    out_w: Int = -1,
+    scale: Float = 0.0,
+    out_size: Ints | None = None,
+    align_corners: Bool = True,
+    align_mode: Int = 1,
 ) -> jax.Array:
     """Bilinear resizing, with Paddle-Lite's float32 coordinates.
 
@@ -198,12 +223,18 @@ def bilinear_interp(
       out_h: the output's height, unless `scale` or `out_size` gives it.
       out_w: the output's width, likewise.
       scale: if positive, an extent `n` becomes `int(n * scale)`, with the product in float32.
-      out_size: the output's height and width, which win over the rest. It cannot be traced.
+      out_size: the output's height and width, which override the others. It cannot be traced.
       align_corners: map the first and last pixels onto each other. This overrides `align_mode`.
       align_mode: output `i` reads `max(r * (i + 0.5) - 0.5, 0)` in mode 0, and `r * i` in mode 1.
 
     Returns:
-      The resized array, in `x`'s type.
+      `(N, C, out_h, out_w)`, in `x`'s dtype.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from jaxkernels.compat import paddle_lite
+      >>> paddle_lite.bilinear_interp(jnp.array([[[[0.0, 8.0]]]]), out_h=1, out_w=5)
+      Array([[[[0., 2., 4., 6., 8.]]]], dtype=float32)
     """
     arguments.array_type("x", x)
     outs = _output_size(x, out_h, out_w, scale, out_size)
@@ -211,21 +242,39 @@ def bilinear_interp(
     return _bilinear_interp(_Resize(outs, aligned, half_pixel=mode == 0 and not aligned), x)
 
 
+@arguments.unwrapping
 def nearest_interp(
-    x: arguments.Array,
+    x: Array,
     *,
-    out_h: arguments.Int = -1,
-    out_w: arguments.Int = -1,
-    scale: arguments.Float = 0.0,
-    out_size: arguments.Ints | None = None,
-    align_corners: arguments.Bool = True,
-    align_mode: arguments.Int = 1,
+    out_h: Int = -1,
+    out_w: Int = -1,
+    scale: Float = 0.0,
+    out_size: Ints | None = None,
+    align_corners: Bool = True,
+    align_mode: Int = 1,
 ) -> jax.Array:
-    """Nearest-neighbour resizing, with the arguments and the ratio `r` of `bilinear_interp`.
+    """Nearest-neighbour resizing, with the ratio `r` of `bilinear_interp`.
 
     Output `i` reads pixel `int(r * i)`, or `int(r * i + 0.5)` with `align_corners`. The product is
-    float32, which now and then picks another pixel than exact arithmetic would. `align_mode` has no
-    effect, and `x` may hold integers.
+    float32, so it sometimes picks another pixel than exact arithmetic would.
+
+    Args:
+      x: `(N, C, H, W)`, of floats or integers.
+      out_h: the output's height, unless `scale` or `out_size` gives it.
+      out_w: the output's width, likewise.
+      scale: as in `bilinear_interp`.
+      out_size: as in `bilinear_interp`.
+      align_corners: map the first and last pixels onto each other.
+      align_mode: 0 or 1. It has no effect.
+
+    Returns:
+      `(N, C, out_h, out_w)`, in `x`'s dtype.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from jaxkernels.compat import paddle_lite
+      >>> paddle_lite.nearest_interp(jnp.array([[[[0, 1, 2]]]]), out_h=1, out_w=5)
+      Array([[[[0, 1, 1, 2, 2]]]], dtype=int32)
     """
     arguments.array_type("x", x, integers=True)
     outs = _output_size(x, out_h, out_w, scale, out_size)
@@ -233,12 +282,13 @@ def nearest_interp(
     return _nearest_interp(_Resize(outs, arguments.flag("align_corners", align_corners)), x)
 
 
+@arguments.unwrapping
 def activation(
-    x: arguments.Array | float,
-    act_type: arguments.Int,
+    x: Array | float,
+    act_type: Int,
     *,
-    threshold: arguments.Float = 6.0,
-    scale: arguments.Float = 1.0,
+    threshold: Float = 6.0,
+    scale: Float = 1.0,
 ) -> jax.Array:
     """An activation, by its number in Paddle-Lite. Relu and relu6 turn NaN into 0.
 
@@ -250,7 +300,13 @@ def activation(
         traced.
 
     Returns:
-      An array of `x`'s shape and type, computed in float32 or wider and rounded once.
+      An array of `x`'s shape and dtype, computed in float32 or wider and rounded once.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> from jaxkernels.compat import paddle_lite
+      >>> paddle_lite.activation(jnp.array([-1.0, 3.0, 9.0, jnp.nan]), 2)
+      Array([0., 3., 6., 0.], dtype=float32)
     """
     return _activation(
         _act_name(act_type, _ACT_TYPES),
@@ -303,7 +359,7 @@ def _align_mode(align_mode: object) -> int:
 
 
 def _output_size(
-    x: arguments.Array, out_h: object, out_w: object, scale: object, out_size: object
+    x: Array, out_h: object, out_w: object, scale: object, out_size: object
 ) -> tuple[int, ...]:
     sizes, channels = arguments.image_shape("x", x, 2, channels_first=True)
     height = arguments.integer("out_h", out_h, minimum=None)
@@ -345,21 +401,18 @@ def _taps(bilinear: bool, spec: _Resize, size: int, out: int) -> Taps:
     ends = int(spec.align_corners)
     ratio = float(np.float32(size - ends) / np.float32(out - ends)) if out > 1 else 0.0
     shift = 0.5 if spec.half_pixel else 0.0
-    outputs = np.arange(out)[:, None]
-    source = np.maximum(ratio * (outputs + shift) - shift, 0).astype(np.float32).astype(np.float64)
+    source = np.maximum(ratio * (np.arange(out) + shift) - shift, 0).astype(np.float32)
     if bilinear:
-        index, fraction = source.astype(np.int64) + np.arange(2), source % 1
-        weight = np.hstack([1 - fraction, fraction])
-    else:
-        index, weight = (source + 0.5 * ends).astype(np.int64), np.ones((out, 1))
-    return Taps.from_entries((out, size), outputs, np.minimum(index, size - 1), weight)
+        return filters.centred(size, source, filters.LINEAR)
+    return filters.nearest(size, np.floor(source.astype(np.float64) + 0.5 * ends))
 
 
 def _resize(bilinear: bool, spec: _Resize, x: jax.Array) -> jax.Array:
     if spec.outs == x.shape[2:]:
         return x
     axes = enumerate(spec.outs, start=2)
-    return separable.apply(x, {a: _taps(bilinear, spec, x.shape[a], out) for a, out in axes})
+    tables = {axis: _taps(bilinear, spec, x.shape[axis], out) for axis, out in axes}
+    return _resizing.apply("bilinear_interp" if bilinear else "nearest_interp", x, tables)
 
 
 _bilinear_interp = dispatch.operator("bilinear_interp", functools.partial(_resize, True))

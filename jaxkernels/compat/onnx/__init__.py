@@ -1,4 +1,4 @@
-"""ONNX's vision operators, one node at a time, under the newest opset's rules."""
+"""ONNX's vision operators, one node at a time, at any opset from 7 on."""
 
 from jaxkernels.compat.onnx._node import run_node
 

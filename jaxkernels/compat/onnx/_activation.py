@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxkernels._src import arguments
-from jaxkernels._src.activation import api as core
 from jaxkernels._src.arguments import Array
+from jaxkernels._src.ops.activation import api as core
 
 
 def relu(X: Array) -> jax.Array:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxkernels._src import arguments
 
-FORMAT = "channels_first"
+FORMAT: arguments.DataFormat = "channels_first"
 
 
 def extents(X: arguments.Array, *, integers: bool = False) -> tuple[int, ...]:
@@ -14,7 +14,7 @@ def extents(X: arguments.Array, *, integers: bool = False) -> tuple[int, ...]:
 
 
 def per_axis(name: str, value: object, rank: int, default: int = 1) -> tuple[int, ...]:
-    """An optional attribute, whose default is also its least value."""
+    """An int for each axis, from an optional attribute. `default` is also the minimum."""
     return arguments.integers(name, default if value is None else value, rank, minimum=default)
 
 
@@ -27,7 +27,7 @@ def pairs(pads: object, rank: int) -> list[tuple[int, int]]:
 
 
 def automatic(auto_pad: object, pads: Sequence[tuple[int, int]]) -> str | None:
-    """The core's name for `auto_pad`, or `None` if `pads` applies."""
+    """Our name for `auto_pad`, or `None` if `pads` applies."""
     names = {"NOTSET": None, "VALID": "VALID", "SAME_UPPER": "SAME", "SAME_LOWER": "SAME_LOWER"}
     name = names[arguments.choice("auto_pad", auto_pad, tuple(names))]
     if name and any(map(any, pads)):
@@ -38,7 +38,7 @@ def automatic(auto_pad: object, pads: Sequence[tuple[int, int]]) -> str | None:
 def sliding(
     rank: int, auto_pad: object, dilations: object, pads: object, strides: object
 ) -> dict[str, Any]:
-    """The core's options for a sliding window."""
+    """Our operators' `stride`, `dilation` and `padding`."""
     explicit = pairs(pads, rank)
     return {
         "stride": per_axis("strides", strides, rank),

@@ -1,18 +1,17 @@
 """Conv, ConvTranspose and DeformConv, at JAX's default precision."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 
 from jaxkernels._src import arguments
-from jaxkernels._src.arguments import Array
-from jaxkernels._src.conv import api as core
-from jaxkernels._src.conv import transposed_api as transposed
-from jaxkernels._src.deform_conv.api import deform_conv2d, deform_conv3d
+from jaxkernels._src.arguments import Array, Int
+from jaxkernels._src.ops.conv import api as core
+from jaxkernels._src.ops.deform_conv.api import deform_conv2d, deform_conv3d
 from jaxkernels.compat import _engines
 from jaxkernels.compat.onnx import _attributes
+from jaxkernels.compat.onnx._attributes import FORMAT
 
 
 def conv(
@@ -22,14 +21,15 @@ def conv(
     *,
     auto_pad: object = "NOTSET",
     dilations: object = None,
-    group: object = 1,
+    group: Int = 1,
     kernel_shape: object = None,
     pads: object = None,
     strides: object = None,
 ) -> jax.Array:
     rank = len(_kernel(X, W, kernel_shape))
     options = _attributes.sliding(rank, auto_pad, dilations, pads, strides)
-    return _run(core.conv2d, core.conv3d, X, W, B, group, options)
+    function = (core.conv1d, core.conv2d, core.conv3d)[rank - 1]
+    return function(X, W, B, groups=group, data_format=FORMAT, **options)
 
 
 def conv_transpose(
@@ -39,7 +39,7 @@ def conv_transpose(
     *,
     auto_pad: object = "NOTSET",
     dilations: object = None,
-    group: object = 1,
+    group: Int = 1,
     kernel_shape: object = None,
     output_padding: object = None,
     output_shape: object = None,
@@ -62,10 +62,13 @@ def conv_transpose(
         spans = _engines.spans(kernel, options["dilation"])
         axes = zip(sizes, steps, spans, extra, outs, strict=True)
         totals = [(size - 1) * step + span + more - out for size, step, span, more, out in axes]
-        lows = [(total + (padding != "SAME")) // 2 for total in totals]
+        # An `output_shape` larger than the full result extends it at the end only.
+        lows = [(max(total, 0) + (padding != "SAME")) // 2 for total in totals]
         pairs = [(low, total - low) for low, total in zip(lows, totals, strict=True)]
     options["padding"] = [(low, high - e) for (low, high), e in zip(pairs, extra, strict=True)]
-    return _run(transposed.conv_transpose2d, transposed.conv_transpose3d, X, W, B, group, options)
+    function = (core.conv_transpose1d, core.conv_transpose2d, core.conv_transpose3d)[rank - 1]
+    with arguments.known_as(padding="padding (from pads, output_padding and output_shape)"):
+        return function(X, W, B, groups=group, data_format=FORMAT, **options)
 
 
 def deform_conv(
@@ -76,7 +79,7 @@ def deform_conv(
     mask: Array | None = None,
     *,
     dilations: object = None,
-    group: object = 1,
+    group: Int = 1,
     kernel_shape: object = None,
     offset_group: object = 1,
     pads: object = None,
@@ -99,8 +102,8 @@ def deform_conv(
         W,
         B,
         mask=mask,
-        groups=arguments.integer("group", group),
-        data_format=_attributes.FORMAT,
+        groups=group,
+        data_format=FORMAT,
         **_attributes.sliding(rank, "NOTSET", dilations, pads, strides),
     )
 
@@ -117,26 +120,3 @@ def _kernel(X: Array, W: Array, kernel_shape: object) -> tuple[int, ...]:
     ):
         raise ValueError(f"{kernel_shape=} must be the last extents of W, which are {kernel}")
     return kernel
-
-
-def _run(
-    image: Callable[..., jax.Array],
-    volume: Callable[..., jax.Array],
-    X: Array,
-    W: Array,
-    B: Array | None,
-    group: object,
-    options: dict[str, Any],
-) -> jax.Array:
-    if X.ndim == 3:
-        # A signal is an image of one row.
-        row = {"stride": 1, "dilation": 1, "padding": (0, 0)}
-        options = {k: v if isinstance(v, str) else (row[k], *v) for k, v in options.items()}
-        try:
-            return _run(image, volume, X[:, :, None], W[:, :, None], B, group, options)[:, :, 0]
-        except ValueError as error:
-            error.add_note(f"X {X.shape} and W {W.shape} are run as images of one row.")
-            raise
-    groups = arguments.integer("group", group)
-    function = image if X.ndim == 4 else volume
-    return function(X, W, B, groups=groups, data_format=_attributes.FORMAT, **options)

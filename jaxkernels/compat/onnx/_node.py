@@ -4,50 +4,29 @@ An operator's positional parameters are its inputs, and its keyword-only ones it
 with several outputs returns a function for each, so that only those asked for are computed.
 """
 
+from __future__ import annotations
+
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
 from jaxkernels._src import arguments
-from jaxkernels.compat import _names
-from jaxkernels.compat.onnx import _activation, _conv, _pool, _resize, _sampling
+from jaxkernels._src.arguments import Int
+from jaxkernels.compat.onnx import _versions
 
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    "AffineGrid": _sampling.affine_grid,
-    "AveragePool": _pool.average_pool,
-    "Conv": _conv.conv,
-    "ConvTranspose": _conv.conv_transpose,
-    "DeformConv": _conv.deform_conv,
-    "Exp": _activation.exp,
-    "GlobalAveragePool": _pool.global_average_pool,
-    "GlobalMaxPool": _pool.global_max_pool,
-    "GridSample": _sampling.grid_sample,
-    "LeakyRelu": _activation.leaky_relu,
-    "LpPool": _pool.lp_pool,
-    "MaxPool": _pool.max_pool,
-    "MaxUnpool": _pool.max_unpool,
-    "Relu": _activation.relu,
-    "Resize": _resize.resize,
-    "RoiAlign": _sampling.roi_align,
-    "Sigmoid": _activation.sigmoid,
-    "Swish": _activation.swish,
-    "Tanh": _activation.tanh,
-}
-# The inputs and attributes that each of the core's arguments can come from.
-_SOURCES = {
-    "x": ("X", "input"),
-    "weight": ("W",),
-    "bias": ("B",),
-    "boxes": ("rois",),
-    "indices": ("I",),
-    "window": ("kernel_shape",),
-    "stride": ("strides",),
-    "padding": ("pads", "output_shape", "output_padding"),
-    "dilation": ("dilations",),
-    "groups": ("group",),
-    "size": ("output_height", "output_width", "output_shape"),
+# What ONNX calls our operators' arguments. `x` is each operator's first input.
+_NAMES = {
+    "weight": "W",
+    "bias": "B",
+    "boxes": "rois",
+    "indices": "I",
+    "window": "kernel_shape",
+    "stride": "strides",
+    "padding": "pads",
+    "dilation": "dilations",
+    "groups": "group",
 }
 
 
@@ -56,9 +35,15 @@ def run_node(
     inputs: Sequence[Any],
     attributes: Mapping[str, Any],
     *,
-    num_outputs: arguments.Int = 1,
+    num_outputs: Int = 1,
+    opset: Int | None = None,
 ) -> tuple[jax.Array, ...]:
-    """Runs one ONNX node. An unknown operator, attribute or attribute value is refused by name.
+    """Runs a single ONNX node whose operator this library has. It is not a graph runner.
+
+    The operators are Conv, ConvTranspose, DeformConv, MaxPool, AveragePool, LpPool, GlobalMaxPool,
+    GlobalAveragePool, MaxUnpool, Resize, Upsample, GridSample, AffineGrid, RoiAlign, Relu,
+    LeakyRelu, Sigmoid, Tanh, Swish and Exp. Any other, such as Gemm, raises `ValueError`, as does
+    an attribute or an attribute's value that the opset does not have.
 
     Args:
       op_type: the operator's name, such as `"Resize"`.
@@ -66,45 +51,72 @@ def run_node(
         (`roi`, `scales`, `sizes`, `size` and `output_shape`) cannot be traced.
       attributes: by name, as `onnx.helper.get_attribute_value` returns them.
       num_outputs: 2 to get `MaxPool`'s indices too.
+      opset: the version of the default domain in the model's `opset_import`, from 7 to 29; `None`
+        is the newest. Pass it for a node from a file: an older `RoiAlign` looks the same as a new
+        one, but samples half a pixel away.
 
     Returns:
       A tuple of `num_outputs` arrays.
+
+    Examples:
+      >>> import jax.numpy as jnp
+      >>> import jaxkernels as jk
+      >>> x = jnp.array([[[0.0, 10.0]]])
+      >>> (y,) = jk.compat.onnx.run_node("Resize", [x, [1, 1, 2]], {"mode": "linear"}, opset=10)
+      >>> y.tolist()
+      [[[0.0, 5.0, 10.0, 10.0]]]
     """
-    if not isinstance(op_type, str) or op_type not in _OPERATORS:
-        raise ValueError(f"op_type must be one of {', '.join(_OPERATORS)}; got {op_type!r}")
+    if not isinstance(op_type, str) or op_type not in _versions.OPERATORS:
+        raise ValueError(
+            f"op_type must be one of {', '.join(_versions.OPERATORS)}; got {op_type!r}. "
+            "run_node runs these operators alone, not whole graphs"
+        )
     if not isinstance(inputs, list | tuple):
         raise TypeError(f"inputs must be a list or tuple of arrays, got {type(inputs).__name__}")
     if not isinstance(attributes, Mapping):
         raise TypeError(f"attributes must map names to values, got {type(attributes).__name__}")
-    operator = _OPERATORS[op_type]
+    version = _versions.parse_opset(opset)
+    operator = _versions.operator(op_type, version)
     signature = inspect.signature(operator)
-    _check_signature(op_type, signature, inputs, attributes)
-    count, most = arguments.integer("num_outputs", num_outputs), 2 if op_type == "MaxPool" else 1
-    if count > most:
-        raise ValueError(f"num_outputs must be at most {most} for {op_type}, got {count}")
-    names = {
-        core: " or ".join(own)
-        for core, sources in _SOURCES.items()
-        if (own := [name for name in sources if name in signature.parameters])
-    }
-    with _names.known_as(**names):
-        outputs = operator(*inputs, **attributes)
-        return (outputs,) if most == 1 else tuple(compute() for compute in outputs[:count])
+    _check_signature(op_type, version, signature, inputs, attributes)
+    count = arguments.integer("num_outputs", num_outputs)
+    if count > (most := _versions.most_outputs(op_type, version)):
+        raise ValueError(
+            f"num_outputs must be at most {most} for {op_type} at opset {version}, got {count}"
+        )
+    with arguments.known_as(x=next(iter(signature.parameters)), **_NAMES):
+        outputs = operator(*map(arguments.unwrapped, inputs), **attributes)
+        if isinstance(outputs, tuple):
+            return tuple(compute() for compute in outputs[:count])
+        return (outputs,)
 
 
 def _check_signature(
-    op_type: str, signature: inspect.Signature, inputs: Sequence[Any], attributes: Mapping[str, Any]
+    op_type: str,
+    opset: int,
+    signature: inspect.Signature,
+    inputs: Sequence[Any],
+    attributes: Mapping[str, Any],
 ) -> None:
     parameters = signature.parameters.values()
-    known = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
     places = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
-    for name in attributes:
+    known = [
+        p.name
+        for p in parameters
+        if p.kind is p.KEYWORD_ONLY and not _versions.is_added_later(op_type, p.name, opset)
+    ]
+    for name, value in attributes.items():
         if name not in known:
-            raise ValueError(f"{op_type} has no attribute {name!r}; it has {known or 'none'}")
+            raise ValueError(
+                f"{op_type} has no attribute {name!r} at opset {opset}; it has {known or 'none'}"
+            )
+        _versions.check_value(op_type, name, value, opset)
     if len(inputs) > len(places):
-        raise ValueError(f"inputs has {len(inputs)} entries, but {op_type} takes {places}")
+        raise ValueError(
+            f"inputs has {len(inputs)} entries, but {op_type} takes {places} at opset {opset}"
+        )
     given = {**dict(zip(places, inputs, strict=False)), **attributes}
     for p in parameters:
         if p.default is p.empty and given.get(p.name) is None:
             kind = "attribute" if p.name in known else "input"
-            raise ValueError(f"{op_type} needs the {kind} {p.name}")
+            raise ValueError(f"{op_type} needs the {kind} {p.name} at opset {opset}")

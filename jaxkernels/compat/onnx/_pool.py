@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,7 @@ import numpy as np
 
 from jaxkernels._src import arguments
 from jaxkernels._src.arguments import Array
-from jaxkernels._src.pool import api as core
-from jaxkernels._src.pool import indexed
+from jaxkernels._src.ops.pool import api as core
 from jaxkernels.compat.onnx import _attributes
 from jaxkernels.compat.onnx._attributes import FORMAT
 
@@ -35,7 +34,7 @@ def max_pool(
         dtype = jax.dtypes.canonicalize_dtype(np.int64)
         if X.size > np.iinfo(dtype).max:
             raise ValueError(f"X has shape {X.shape}, so its indices need jax_enable_x64")
-        within = indexed.max_pool_with_indices(X, **options)[1].astype(dtype)
+        within = core.max_pool_with_indices(X, **options)[1].astype(dtype)
         empty = within < 0
         if column_major:
             place = jnp.unravel_index(within, sizes)
@@ -59,8 +58,12 @@ def average_pool(
     strides: object = None,
 ) -> jax.Array:
     sizes = _attributes.extents(X)
-    divisor = "window" if arguments.flag("count_include_pad", count_include_pad) else "valid"
     options = _options(sizes, kernel_shape, ceil_mode, auto_pad, dilations, pads, strides)
+    divisor: Literal["valid", "padded", "window"] = "valid"
+    if arguments.flag("count_include_pad", count_include_pad):
+        # PyTorch and ONNX Runtime do not count what `ceil_mode` adds. PyTorch has no dilated
+        # average, and ONNX's conformance case for one counts the whole window.
+        divisor = "window" if max(options["dilation"]) > 1 else "padded"
     return core.avg_pool(X, divisor=divisor, **options)
 
 
@@ -79,7 +82,7 @@ def lp_pool(
     options = _options(sizes, kernel_shape, ceil_mode, auto_pad, dilations, pads, strides)
     x = jnp.asarray(X)
     sums = core.avg_pool(
-        abs(x.astype(arguments.accumulator(x.dtype))) ** power, divisor=1, **options
+        abs(x.astype(arguments.accumulation_dtype(x.dtype))) ** power, divisor=1, **options
     )
     # The root's slope is infinite at 0, which would make a window of zeros a NaN gradient.
     roots = jnp.where(sums == 0, 1, sums) ** (1 / power)
@@ -124,17 +127,18 @@ def max_unpool(
         )
     if X.size == 0:
         return jnp.zeros_like(X, shape=shape)
-    # Indices count through the whole tensor, so it is unpooled as one signal.
+    # ONNX's indices are into the whole flattened tensor, so it is unpooled as one 1-D signal.
     arguments.check_image_size(f"the whole output of {output_shape=} and {strides=}", shape, 1)
     values, places = X.reshape(1, -1, 1), I.reshape(1, -1, 1)
-    return indexed.max_unpool(values, places, (math.prod(shape),)).reshape(shape)
+    with arguments.known_as(size="the output's size"):
+        return core.max_unpool(values, places, (math.prod(shape),)).reshape(shape)
 
 
 def _options(
     sizes: Sequence[int], kernel_shape: object, ceil_mode: object, *sliding: object
 ) -> dict[str, Any]:
     options = _attributes.sliding(len(sizes), *sliding)
-    # With `auto_pad`, ONNX's two formulas for the output's size give the same.
+    # With `auto_pad`, ONNX gives the same output size whatever `ceil_mode` is.
     ceil = arguments.flag("ceil_mode", ceil_mode) and not isinstance(options["padding"], str)
     window = arguments.integers("kernel_shape", kernel_shape, len(sizes))
     return options | {"window": window, "ceil_mode": ceil, "data_format": FORMAT}

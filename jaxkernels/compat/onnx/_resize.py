@@ -1,4 +1,4 @@
-"""Resize, along any axes, with coordinates in float64 as in `onnx.reference`."""
+"""Resize and its forerunner Upsample, along any axes."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkernels._src import arguments, dispatch, separable
+from jaxkernels._src import arguments, arrays, dispatch
 from jaxkernels._src.arguments import Array
-from jaxkernels._src.taps import Taps
-from jaxkernels.compat import _filters
+from jaxkernels._src.separable import filters
+from jaxkernels._src.separable.taps import Taps
+from jaxkernels.compat import _resizing
 
 _CROP = "tf_crop_and_resize"
 _COORDINATES = (
@@ -19,14 +20,19 @@ _COORDINATES = (
     "pytorch_half_pixel",
     "align_corners",
     "asymmetric",
+    "tf_half_pixel_for_nn",
     _CROP,
 )
-_ROUNDINGS: dict[str, Callable[[_filters.Vector], _filters.Vector]] = {
-    "round_prefer_floor": lambda source: np.ceil(source - 0.5),
-    "round_prefer_ceil": lambda source: np.floor(source + 0.5),
+# ONNX Runtime treats a coordinate this close to a half as a tie.
+_TIE = 1e-6
+_ROUNDINGS: dict[str, Callable[[filters.Vector], filters.Vector]] = {
+    "round_prefer_floor": lambda source: np.ceil(source - 0.5 - _TIE),
+    "round_prefer_ceil": lambda source: np.floor(source + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
+# The attributes that PyTorch's two nearest modes export, and each mode's shift in output pixels.
+_PYTORCH_NEAREST = {("asymmetric", "floor"): 0.0, ("half_pixel", "round_prefer_ceil"): 0.5}
 _POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
 
 
@@ -36,8 +42,8 @@ class _Axis:
     size: int
     out: int
     scale: float
-    start: float
-    end: float
+    start: float = 0.0
+    end: float = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,11 +51,11 @@ class _Spec:
     axes: tuple[_Axis, ...]
     mode: str
     coordinates: str
-    rounding: str
-    antialias: bool
-    exclude_outside: bool
-    cubic_coefficient: float
-    fill: float
+    rounding: str | None  # `None` is opset 10's: up on an axis that shrinks, else down.
+    antialias: bool = False
+    exclude_outside: bool = False
+    cubic_coefficient: float = -0.75
+    fill: float = 0.0
 
 
 def resize(
@@ -68,8 +74,7 @@ def resize(
     mode: object = "nearest",
     nearest_mode: object = "round_prefer_floor",
 ) -> jax.Array:
-    method = arguments.choice("mode", mode, ("nearest", "linear", "cubic"))
-    arguments.array_type("X", X, integers=method == "nearest")
+    method = _method(X, mode, ("nearest", "linear", "cubic"))
     smooth = arguments.flag("antialias", antialias)
     if smooth and method == "nearest":
         raise ValueError("antialias=1 needs mode 'linear' or 'cubic', got 'nearest'")
@@ -83,9 +88,8 @@ def resize(
     if coordinates == _CROP:
         box = [arguments.real("roi", item) for item in _entries("roi", roi, 2 * count)]
     columns = zip(positions, extents, outs, factors, box[:count], box[count:], strict=True)
-    resized = (_Axis(*column) for column in columns)
     spec = _Spec(
-        tuple(a for a in resized if (a.out, a.scale, a.start, a.end) != (a.size, 1, 0, 1)),
+        tuple(_Axis(*column) for column in columns),
         method,
         coordinates,
         arguments.choice("nearest_mode", nearest_mode, tuple(_ROUNDINGS)),
@@ -94,14 +98,49 @@ def resize(
         arguments.real("cubic_coeff_a", cubic_coeff_a),
         float(arguments.scalar("extrapolation_value", extrapolation_value)),
     )
-    if any(min(axis.size, axis.out) < 1 for axis in spec.axes):
-        raise ValueError(f"{scales=} and {sizes=} resize {extents} to {outs}, but none may be 0")
-    cause = f"X with {scales=} and {sizes=}"
-    arguments.check_image_size(f"the output of {cause}", [axis.out for axis in spec.axes], 1)
-    for axis in spec.axes:
-        slots = 1 if method == "nearest" else _filters.slots(*_filter(spec, axis))
-        arguments.check_table(cause, axis.size, axis.out, slots)
-    return _resize(spec, X)
+    return _run(spec, X, f"{scales=} and {sizes=}")
+
+
+def resize_10(X: Array, scales: object, *, mode: object = "nearest") -> jax.Array:
+    """Resize at opset 10. Its specification defines no coordinates, so these are ONNX Runtime's."""
+    method = _method(X, mode, ("nearest", "linear"))
+    axes = enumerate(zip(X.shape, _scales(scales, X.ndim), strict=True))
+    resized = tuple(_Axis(i, size, _scaled(size, scale), scale) for i, (size, scale) in axes)
+    return _run(_Spec(resized, method, "asymmetric", rounding=None), X, f"{scales=}")
+
+
+def upsample(X: Array, scales: object, *, mode: object = "nearest") -> jax.Array:
+    arguments.array_type("X", X, integers=True)
+    if min(_scales(scales, X.ndim), default=1) < 1:
+        raise ValueError(f"scales must be at least 1 for Upsample, got {scales!r}")
+    return resize_10(X, scales, mode=mode)
+
+
+def upsample_7(X: Array, *, scales: object, mode: object = "nearest") -> jax.Array:
+    return upsample(X, scales, mode=mode)
+
+
+def _method(X: Array, mode: object, modes: Sequence[str]) -> str:
+    method: str = arguments.choice("mode", mode, modes)
+    dtype = arguments.array_type("X", X, integers=True)
+    if method != "nearest" and dtype.kind in "iu" and dtype.itemsize > 1:
+        raise TypeError(f"X has type {dtype}, but mode={method!r} needs floats, uint8 or int8")
+    return method
+
+
+def _run(spec: _Spec, X: Array, cause: str) -> jax.Array:
+    """Checks the sizes and resizes. `cause` quotes the inputs that decided them, for errors."""
+    extents, outs = [axis.size for axis in spec.axes], [axis.out for axis in spec.axes]
+    axes = [a for a in spec.axes if (a.out, a.scale, a.start, a.end) != (a.size, 1, 0, 1)]
+    if outs == extents and spec.mode != "cubic" and spec.coordinates != _CROP:
+        axes = []  # ONNX Runtime and PyTorch copy the image, whatever the scales.
+    if any(min(axis.size, axis.out) < 1 for axis in axes):
+        raise ValueError(f"{cause} resize {extents} to {outs}, but none may be 0")
+    arguments.check_image_size(f"the output of X with {cause}", [axis.out for axis in axes], 1)
+    for axis in axes:
+        slots = 1 if spec.mode == "nearest" else filters.slots(*_filter(spec, axis))
+        arguments.check_table(f"X with {cause}", axis.size, axis.out, slots)
+    return _resize(dataclasses.replace(spec, axes=tuple(axes)), X)
 
 
 def _positions(axes: object, ndim: int) -> list[int]:
@@ -121,6 +160,19 @@ def _entries(name: str, value: object, count: int) -> list[object]:
     return items
 
 
+def _scales(scales: object, count: int) -> list[float]:
+    return [arguments.real("scales", item) for item in _entries("scales", scales, count)]
+
+
+def _scaled(extent: int, scale: float) -> int:
+    """`int(extent * scale)`, multiplied in float32 if `scale` is one, as it is in a file."""
+    if scale == 1:
+        return extent  # A symbolic batch size cannot be multiplied by a float.
+    product = extent * scale
+    is_float32 = float(np.float32(scale)) == scale and abs(product) < 2**31
+    return int(np.float32(product) if is_float32 else product)
+
+
 def _targets(
     extents: Sequence[int], scales: object, sizes: object, keep_aspect_ratio_policy: object
 ) -> tuple[list[int], list[float]]:
@@ -131,9 +183,8 @@ def _targets(
     if by_scale == (arguments.static("sizes", sizes) not in (None, [])):
         raise ValueError(f"give exactly one of scales and sizes; got {scales=}, {sizes=}")
     if by_scale:
-        factors = [arguments.real("scales", s) for s in _entries("scales", scales, len(extents))]
-        # A symbolic batch has no product with a float.
-        return [n if s == 1 else int(n * s) for n, s in zip(extents, factors, strict=True)], factors
+        factors = _scales(scales, len(extents))
+        return list(map(_scaled, extents, factors)), factors
     items = _entries("sizes", sizes, len(extents))
     outs = [arguments.integer("sizes", item, minimum=0) for item in items]
     factors = [1 if o == n else o / max(n, 1) for n, o in zip(extents, outs, strict=True)]
@@ -142,8 +193,11 @@ def _targets(
     return [int(choose(factors) * n + 0.5) for n in extents], [choose(factors)] * len(extents)
 
 
-def _sources(mode: str, axis: _Axis) -> _filters.Vector:
-    outputs, last = np.arange(axis.out, dtype=np.float64), axis.size - 1
+def _sources(spec: _Spec, axis: _Axis) -> filters.Vector:
+    # Rounding errors can change which pixel is nearest, so use float32 as ONNX Runtime does.
+    dtype = np.float32 if spec.mode == "nearest" else np.float64
+    outputs: filters.Vector = np.arange(axis.out, dtype=dtype)
+    mode, last = spec.coordinates, axis.size - 1
     if axis.out == 1 and mode in ("pytorch_half_pixel", "align_corners"):
         return outputs
     if mode in (_CROP, "align_corners"):
@@ -152,35 +206,50 @@ def _sources(mode: str, axis: _Axis) -> _filters.Vector:
         return along + axis.start * last
     if mode == "asymmetric":
         return outputs / axis.scale
+    if mode == "tf_half_pixel_for_nn":
+        return (outputs + 0.5) / axis.scale
     shift = 0.0
     if mode == "half_pixel_symmetric":
         shift = axis.size / 2 * (1 - axis.out / (axis.scale * axis.size))
     return shift + (outputs + 0.5) / axis.scale - 0.5
 
 
-def _filter(spec: _Spec, axis: _Axis) -> tuple[_filters.Filter, float]:
+def _filter(spec: _Spec, axis: _Axis) -> tuple[filters.Filter, float]:
     """The filter, and how much it is widened."""
-    kernel = _filters.LINEAR if spec.mode == "linear" else _filters.cubic(spec.cubic_coefficient)
+    kernel = filters.LINEAR if spec.mode == "linear" else filters.cubic(spec.cubic_coefficient)
     return kernel, max(1 / axis.scale, 1) if spec.antialias else 1
 
 
-def _taps(spec: _Spec, axis: _Axis, sources: _filters.Vector) -> Taps:
+def _nearest(spec: _Spec, axis: _Axis, sources: filters.Vector) -> filters.Vector:
+    rounding = spec.rounding or ("ceil" if axis.scale < 1 else "floor")
+    index = _ROUNDINGS[rounding](sources.astype(np.float64))
+    shift = _PYTORCH_NEAREST.get((spec.coordinates, rounding))
+    if shift is None or axis.scale != axis.out / axis.size:
+        return index
+    # Where PyTorch and exact arithmetic pick the same pixel, prefer it to ONNX Runtime's.
+    points = np.arange(axis.out) + shift
+    pytorch = np.floor(points.astype(np.float32) * np.float32(axis.size / axis.out))
+    return np.where(pytorch == points * axis.size // axis.out, pytorch, index)
+
+
+def _taps(spec: _Spec, axis: _Axis, sources: filters.Vector) -> Taps:
     if spec.mode == "nearest":
-        return _filters.nearest(axis.size, _ROUNDINGS[spec.rounding](sources))
+        return filters.nearest(axis.size, _nearest(spec, axis, sources))
     kernel, stretch = _filter(spec, axis)
-    return _filters.centred(
+    return filters.centred(
         axis.size, sources, kernel, stretch=stretch, drop_outside=spec.exclude_outside
     )
 
 
 def _compute(spec: _Spec, x: jax.Array) -> jax.Array:
-    sources = {axis: _sources(spec.coordinates, axis) for axis in spec.axes}
-    y = separable.apply(x, {a.position: _taps(spec, a, source) for a, source in sources.items()})
+    if spec.mode != "nearest" and x.dtype.kind in "iu":
+        return arrays.rounded(_compute(spec, x.astype(np.float32)), x.dtype)
+    sources = {axis: _sources(spec, axis) for axis in spec.axes}
+    tables = {axis.position: _taps(spec, axis, source) for axis, source in sources.items()}
+    y = _resizing.apply("resize", x, tables)
     if spec.coordinates == _CROP:
         for axis, source in sources.items():
-            inside = separable.along(
-                (source >= 0) & (source <= axis.size - 1), axis.position, y.ndim
-            )
+            inside = arrays.along((source >= 0) & (source <= axis.size - 1), axis.position, y.ndim)
             y = jnp.where(inside, y, jnp.asarray(spec.fill).astype(y.dtype))
     return y
 

@@ -6,9 +6,9 @@ import jax
 
 from jaxkernels._src import arguments
 from jaxkernels._src.arguments import Array, Bool, Float
-from jaxkernels._src.grid_sample import api as grids
-from jaxkernels._src.roi_align import api as regions
-from jaxkernels._src.roi_align import spec as region_spec
+from jaxkernels._src.ops.grid_sample import api as grids
+from jaxkernels._src.ops.roi_align import api as regions
+from jaxkernels._src.ops.roi_align import spec as region_spec
 from jaxkernels.compat import _grids
 from jaxkernels.compat.onnx._attributes import FORMAT
 
@@ -31,10 +31,25 @@ def grid_sample(
     )
 
 
+def grid_sample_16(
+    X: Array,
+    grid: Array,
+    *,
+    align_corners: Bool = 0,
+    mode: object = "bilinear",
+    padding_mode: object = "zeros",
+) -> jax.Array:
+    arguments.array_type("X", X)
+    arguments.image_shape("X", X, 2, channels_first=True, why=" before opset 20")
+    method = arguments.choice("mode", mode, ("bilinear", "nearest", "bicubic")).removeprefix("bi")
+    return grid_sample(X, grid, align_corners=align_corners, mode=method, padding_mode=padding_mode)
+
+
 def affine_grid(theta: Array, size: object, *, align_corners: Bool = 0) -> jax.Array:
     return grids.affine_grid(theta, _grids.spatial_size(theta, size), align_corners=align_corners)
 
 
+@arguments.known_as(size="(output_height, output_width)")
 def roi_align(
     X: Array,
     rois: Array,
@@ -66,3 +81,27 @@ def roi_align(
     )
     spec = dataclasses.replace(spec, max_of_corners=spec.reduction == "max")
     return regions.run(spec, X, rois, batch_indices)
+
+
+def roi_align_10(
+    X: Array,
+    rois: Array,
+    batch_indices: Array,
+    *,
+    mode: object = "avg",
+    output_height: object = 1,
+    output_width: object = 1,
+    sampling_ratio: object = 0,
+    spatial_scale: Float = 1.0,
+) -> jax.Array:
+    return roi_align(
+        X,
+        rois,
+        batch_indices,
+        coordinate_transformation_mode="output_half_pixel",
+        mode=mode,
+        output_height=output_height,
+        output_width=output_width,
+        sampling_ratio=sampling_ratio,
+        spatial_scale=spatial_scale,
+    )

@@ -1,8 +1,13 @@
-"""`torch.nn.functional` and `torchvision.ops`, word for word, on JAX or NumPy arrays."""
+"""Functions of `torch.nn.functional` and `torchvision.ops`, for JAX or NumPy arrays.
+
+Names, argument order, defaults and results are PyTorch's, and arrays are channels-first.
+"""
 
 from jaxkernels.compat.torch._conv import (
+    conv1d,
     conv2d,
     conv3d,
+    conv_transpose1d,
     conv_transpose2d,
     conv_transpose3d,
     deform_conv2d,
@@ -38,8 +43,10 @@ __all__ = [
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "conv1d",
     "conv2d",
     "conv3d",
+    "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
     "deform_conv2d",

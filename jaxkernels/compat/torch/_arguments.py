@@ -1,28 +1,25 @@
-"""PyTorch's ways of spelling an argument."""
+"""Parses arguments in the forms that PyTorch accepts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import jax
 
 from jaxkernels._src import arguments
 from jaxkernels._src.arguments import Array
-from jaxkernels.compat import _names
 
-FORMAT = "channels_first"
-in_own_words = _names.known_as(x="input", window="kernel_size", size="output_size")
+FORMAT: arguments.DataFormat = "channels_first"
+with_torch_names = arguments.known_as(x="input", window="kernel_size", size="output_size")
 
 
 def ints(name: str, value: object, rank: int, *, minimum: int = 1) -> tuple[int, ...]:
-    """One int for each axis. A sequence of one stands for all of them, as a bare int does."""
+    """One int for each axis. A bare int, or a sequence of one, applies to every axis."""
     items = arguments.static(name, value)
     single = isinstance(items, list) and len(items) == 1
     return arguments.integers(name, items[0] if single else value, rank, minimum=minimum)
 
 
-def mode(name: str, value: object, options: Sequence[str]) -> str:
+def mode(name: str, value: object, options: Sequence[str]) -> Any:
     """One of `options`, in lower case only."""
-    chosen: str = arguments.choice(name, value, options)
+    chosen = arguments.choice(name, value, options)
     if chosen != value:
         raise ValueError(f"{name} must be spelled {chosen!r}, got {value!r}")
     return chosen
@@ -33,7 +30,7 @@ def corners(align_corners: object) -> bool:
 
 
 def spatial_extents(input: Array, rank: int, *, integers: bool = False) -> tuple[int, ...]:
-    """Checks an input whose batch axis is optional."""
+    """The spatial extents of an input whose batch axis is optional."""
     arguments.array_type("input", input, integers=integers)
     if input.ndim not in (rank + 1, rank + 2) or 0 in input.shape[-rank - 1 :]:
         raise ValueError(
@@ -41,10 +38,3 @@ def spatial_extents(input: Array, rank: int, *, integers: bool = False) -> tuple
             f"{rank} spatial axes, and only N may be 0"
         )
     return tuple(input.shape[-rank:])
-
-
-def batched(function: Callable[..., Any], rank: int, *arrays: Array) -> Any:
-    """`function(*arrays)`, with a batch axis added and taken away again if there is none."""
-    if arrays[0].ndim == rank + 2:
-        return function(*arrays)
-    return jax.tree.map(lambda y: y[0], function(*(array[None] for array in arrays)))

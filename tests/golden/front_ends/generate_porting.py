@@ -1,6 +1,6 @@
 """Records what the other frameworks give for the cells of docs/porting.md.
 
-    PYTHONPATH=tests python tests/golden/front_ends/generate_porting.py PyTorch ONNX
+    PYTHONPATH=tests/helpers python tests/golden/front_ends/generate_porting.py PyTorch ONNX
 
 The arguments are the columns to record again. The others are kept, so that each framework can have
 an environment of its own.
@@ -10,7 +10,6 @@ import sys
 
 import numpy as np
 import porting_table
-from onnx import helper
 
 
 def _pytorch():
@@ -34,24 +33,13 @@ def _flax():
 
 
 def _onnx():
-    import onnxruntime
+    import onnx_graphs
 
     def run_node(op_type, inputs, attributes, num_outputs):
-        feeds = {f"in{i}": np.asarray(a) for i, a in enumerate(inputs) if a is not None}
-        names = ["" if a is None else f"in{i}" for i, a in enumerate(inputs)]
-        outputs = [f"out{i}" for i in range(num_outputs)]
-        graph = helper.make_graph(
-            [helper.make_node(op_type, names, outputs, **attributes)],
-            op_type,
-            [
-                helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
-                for n, a in feeds.items()
-            ],
-            [helper.make_empty_tensor_value_info(name) for name in outputs],
-        )
+        arrays = [None if array is None else np.asarray(array) for array in inputs]
         # ONNX Runtime has no RoiAlign in opset 22.
-        model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 21)])
-        return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+        node = onnx_graphs.Node(op_type, arrays, attributes, 21, num_outputs)
+        return onnx_graphs.in_runtime(node)
 
     return porting_table.onnx_names(run_node), np.asarray
 

@@ -1,6 +1,8 @@
 """Records PyTorch's values and gradients for one call of each function and of each quirk.
 
-PYTHONPATH=tests python tests/golden/front_ends/generate_torch.py
+It needs a PyTorch that has mode="inter-area", which 2.14 lacks.
+
+PYTHONPATH=tests/helpers python tests/golden/front_ends/generate_torch.py
 """
 
 import pathlib
@@ -63,6 +65,8 @@ _CASES = {
         "max_unpool3d(x, i, 3, 2, 1)",
         {"i": _WHERE.reshape(1, 1, 2, 2)},
     ),
+    "conv1d": ((4, 9), "conv1d(x, w, b, 1, 'same', 3, 2)", {"w": (2, 2, 2), "b": (2,)}),
+    "conv_transpose1d": ((2, 2, 4), "conv_transpose1d(x, w, None, 3, 1, 2)", {"w": (2, 3, 4)}),
     "conv2d": ((2, 4, 5), "conv2d(x, w, b, 1, 'same', 1, 2)", {"w": (2, 1, 2, 3), "b": (2,)}),
     "conv3d": ((1, 1, 3, 4, 4), "conv3d(x, w, None, [2], (1, 0, 0))", {"w": (2, 1, 2, 2, 2)}),
     "conv_transpose2d": (

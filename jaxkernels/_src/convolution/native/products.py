@@ -1,0 +1,187 @@
+"""The innermost loops of every convolution: sums of products that stay in registers."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from jaxkernels._src.convolution.native.tiles import UNROLLED_INPUTS, Lanes, Tile
+from jaxkernels._src.native import copies, kernel, values
+from jaxkernels._src.native.control import Variable, either, loop, pieces, when
+from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.values import Index, Value, fma
+
+# A panel's weights: `(taps, inputs, width)`.
+Weights = Callable[[Index], Ref]
+
+
+def in_place(tile: Tile, weight: Ref) -> Weights:
+    """The panels of a `(taps, inputs, groups, outputs)` weight with contiguous outputs."""
+    panel = weight.view([*weight.shape[:2], tile.width], [*weight.strides[:2], 1])
+    return lambda index: panel.shift(tile.place(index)[1])
+
+
+def pack(tile: Tile, weight: Ref) -> Weights:
+    """Stages that copy a `(taps, inputs, groups, outputs)` weight into the order it is read in."""
+    if tile.along is Lanes.INPUTS:
+        rows = copies.contiguous(weight.transpose(2, 3, 0, 1), widen=True)
+        rows = rows.reshape(-1, *weight.shape[:2])
+        return lambda index: rows[tile.place(index)[1] :].transpose(1, 2, 0)
+    if tile.along is Lanes.GROUP_INPUTS:
+        taps, inputs, groups, outputs = weight.shape
+        rows = kernel.shared(taps * outputs, groups * inputs, staggered=True)
+        pitch = rows.strides[0]
+        copies.copy(rows.view(weight.shape, [outputs * pitch, 1, inputs, pitch]), weight)
+        panel = rows.view([taps, inputs, outputs], [outputs * pitch, 1, pitch])
+        return lambda index: panel.shift(tile.place(index)[0])
+    if tile.along is Lanes.GROUPS or tile.panels == 1:
+        return in_place(tile, copies.contiguous(weight, widen=True))
+    packed = kernel.shared(tile.groups, tile.group_panels, *weight.shape[:2], tile.width)
+    tap, row, group, column = weight.strides
+    whole, rest = divmod(tile.outputs, tile.width)
+
+    def copy_panels(first: int, count: int, start: int) -> None:
+        target = packed[:, first : first + count]
+        strides = [group, tile.width * column, tap, row, column]
+        copies.copy(target, weight[:, :, :, start:].view(target.shape, strides))
+
+    copy_panels(0, whole, 0)
+    if rest:
+        copy_panels(whole, 1, tile.outputs - tile.width)
+    return lambda index: packed.reshape(tile.panels, *packed.shape[2:])[index]
+
+
+class Sums:
+    """A register tile, which starts at zero."""
+
+    def __init__(self, tile: Tile, rows: int | None = None) -> None:
+        self._tile = tile
+        count, lanes = len(tile.starts), tile.lanes
+        if tile.along is Lanes.INPUTS:
+            count, lanes = tile.width, min(kernel.target().lanes, tile.inputs)
+        elif tile.along is Lanes.GROUP_INPUTS:
+            count, lanes = tile.outputs, tile.input_lanes
+        self._sums = [
+            [Variable(values.zeros(lanes)) for _ in range(count)] for _ in range(rows or tile.rows)
+        ]
+
+    def add_tap(
+        self,
+        inputs: Sequence[Ref],
+        weights: Ref,
+        start: Index = 0,
+        stop: Index | None = None,
+        *,
+        meanwhile: Callable[[Index, int], None] | None = None,
+    ) -> None:
+        """Adds each row's input channels times one tap's `(inputs, width)` weights.
+
+        Only a tile along the outputs takes a range of channels, which must start at a multiple of
+        four. It calls `meanwhile` with the first and the count of the channels of each step.
+        """
+        tile = self._tile
+        if tile.along is Lanes.INPUTS:
+            self._add_dots(inputs, weights)
+        elif tile.along is Lanes.GROUP_INPUTS:
+            channels = [source.load(tile.input_lanes) for source in inputs]
+            for o in range(tile.outputs):
+                factor = weights[0, o].load(tile.input_lanes)
+                for row, value in zip(self._sums, channels, strict=True):
+                    row[o].value = fma(value, factor, row[o].value)
+        elif tile.along is Lanes.GROUPS:
+            for v, first in enumerate(tile.starts):
+                factors = [weights[k, first].load(tile.lanes) for k in range(tile.inputs)]
+                for row, source in zip(self._sums, inputs, strict=True):
+                    for value, factor in zip(self._spread(source, first), factors, strict=True):
+                        row[v].value = fma(value, factor, row[v].value)
+        else:
+            whole = tile.inputs <= UNROLLED_INPUTS
+            step = tile.inputs if whole else next(n for n in (4, 2, 1) if tile.inputs % n == 0)
+            for k in loop(start, tile.inputs if stop is None else stop, step):
+                for j in range(step):
+                    self.add_outer([source.shift(k).shift(j) for source in inputs], weights[k:][j])
+                if meanwhile:
+                    meanwhile(k, step)
+
+    def add_outer(self, inputs: Sequence[Ref], panel: Ref) -> None:
+        """Adds the outer product of `inputs` and one row of a panel.
+
+        Along groups, an input stands for all the channels of a group, which fill as many rows.
+        """
+        tile = self._tile
+        factors = [panel.shift(first).load(tile.lanes) for first in tile.starts]
+        depth = tile.inputs if tile.along is Lanes.GROUPS else 1
+        for i, source in enumerate(inputs):
+            scalar = source.load().broadcast(tile.lanes) if tile.along is Lanes.OUTPUTS else None
+            for v, first in enumerate(tile.starts):
+                operands = self._spread(source, first) if scalar is None else [scalar]
+                for row, value in zip(self._sums[i * depth :], operands, strict=False):
+                    row[v].value = fma(value, factors[v], row[v].value)
+
+    def _spread(self, source: Ref, first: int) -> list[Value]:
+        """For each input of a group, that input of the group that each lane belongs to."""
+        tile = self._tile
+        channels = source.shift(first // tile.outputs * tile.inputs).load(tile.input_lanes)
+        firsts = [lane // tile.outputs * tile.inputs for lane in range(tile.lanes)]
+        return [channels[[lane + k for lane in firsts]] for k in range(tile.inputs)]
+
+    def _add_dots(self, inputs: Sequence[Ref], weights: Ref) -> None:
+        lanes = min(kernel.target().lanes, self._tile.inputs)
+        for k, width in pieces(self._tile.inputs, lanes, unroll=4):
+            factors = [weights[k, o].load(width).padded(lanes) for o in range(self._tile.width)]
+            for row, source in zip(self._sums, inputs, strict=True):
+                channels = source.shift(k).load(width).padded(lanes)
+                for total, factor in zip(row, factors, strict=True):
+                    total.value = fma(channels, factor, total.value)
+
+    def rows(self) -> list[list[Value]]:
+        """For each row, the vectors that begin at the tile's `starts`."""
+        sums = [[total.value for total in row] for row in self._sums]
+        if self._tile.along is Lanes.GROUP_INPUTS:
+            return [[values.run_totals(row, self._tile.inputs)] for row in sums]
+        if self._tile.along is not Lanes.INPUTS:
+            return sums
+        flat, width = values.totals([total for row in sums for total in row]), self._tile.width
+        return [[flat[i : i + width]] for i in range(0, flat.width, width)]
+
+    def at(self, rows: Sequence[Ref]) -> Iterator[tuple[Ref, Value]]:
+        """Each vector, with its place in `rows` of scratch that are the tile's `span` wide."""
+        for row, vectors in zip(rows, self.rows(), strict=True):
+            for v, vector in enumerate(vectors):
+                yield row.shift(v * self._tile.lanes), vector
+
+    def add_to(self, rows: Sequence[Ref], is_first: Value | bool) -> None:
+        """Adds these sums to `rows` of scratch, or replaces what they hold if `is_first`."""
+        for replaces in either(is_first):
+            for ref, vector in self.at(rows):
+                ref.store(vector if replaces else ref.load(vector.width) + vector)
+
+    def carry(
+        self, partial: Ref, is_first: Value | bool, is_last: Value | bool
+    ) -> Iterator[list[list[Value]]]:
+        """Adds these sums to those of earlier chunks. After the last, yields the totals' rows."""
+        tile = self._tile
+        if is_first is True:
+            yield self.rows()
+            return
+        rows = [partial[m] for m in range(tile.rows)]
+        self.add_to(rows, is_first)
+        with when(is_last):
+            yield [
+                [row[s].load(tile.lanes) for s in range(0, tile.span, tile.lanes)] for row in rows
+            ]
+
+
+class SquareGroupSums(Sums):
+    """The weights' gradient of narrow groups with as many inputs as outputs, for a few taps.
+
+    The taps share the shuffles of a cotangent, so their inputs need none.
+    """
+
+    def add_outer(self, inputs: Sequence[Ref], panel: Ref) -> None:
+        channels = [source.load(self._tile.lanes) for source in inputs]
+        for o, factor in enumerate(self._spread(panel, 0)):
+            for row, value in zip(self._sums, channels, strict=True):
+                row[o].value = fma(value, factor, row[o].value)
+
+    def rows(self) -> list[list[Value]]:
+        """For each tap and input, a vector of the outputs."""
+        sums = [[total.value for total in row] for row in self._sums]
+        return [[vector] for row in sums for vector in values.transpose_runs(row)]

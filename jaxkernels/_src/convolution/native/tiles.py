@@ -1,0 +1,146 @@
+"""How the channels of a convolution are laid into vector registers.
+
+A register tile holds the sums of a few rows (pixels) for one panel: a run of neighbouring output
+channels. Where the channels do not fill the last vector or the last panel, it moves back to end at
+the edge and computes some of them again, to the same bits.
+"""
+
+import dataclasses
+import enum
+
+from jaxkernels._src.native.control import ceil_div, even_size
+from jaxkernels._src.native.target import Target
+from jaxkernels._src.native.values import Index, minimum, unravel
+
+# Each row takes a general register for its pointer, and x86-64 has 15.
+_MAX_ROWS = 10
+# Two FMA units with a latency of four cycles need this many independent sums.
+_IN_FLIGHT = 8
+# Up to this many input channels are written out without a loop.
+UNROLLED_INPUTS = 8
+
+
+class Lanes(enum.Enum):
+    """What lies along a vector."""
+
+    OUTPUTS = enum.auto()  # the outputs of one group; each input is broadcast
+    GROUPS = enum.auto()  # the outputs of several narrow groups; inputs are shuffled to match
+    INPUTS = enum.auto()  # the inputs, for very few outputs; lanes are added up at the end
+    GROUP_INPUTS = enum.auto()  # the inputs of several narrow groups, also added up at the end
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    groups: int
+    inputs: int  # channels of one group
+    outputs: int
+    along: Lanes
+    rows: int
+    width: int  # outputs in a panel
+    lanes: int  # outputs in a vector
+
+    @property
+    def starts(self) -> list[int]:
+        """Where each vector starts in its panel."""
+        return [min(s, self.width - self.lanes) for s in range(0, self.width, self.lanes)]
+
+    @property
+    def span(self) -> int:
+        """The size of a row of sums in scratch, where vectors do not overlap."""
+        return len(self.starts) * self.lanes
+
+    @property
+    def spans_groups(self) -> bool:
+        return self.along in (Lanes.GROUPS, Lanes.GROUP_INPUTS)
+
+    @property
+    def input_lanes(self) -> int:
+        """Where a vector spans groups, their inputs."""
+        return self.lanes // self.outputs * self.inputs
+
+    @property
+    def group_panels(self) -> int:
+        return ceil_div(self.outputs, self.width)
+
+    @property
+    def panels(self) -> int:
+        if self.spans_groups:
+            return ceil_div(self.groups * self.outputs, self.width)
+        return self.groups * self.group_panels
+
+    def place(self, panel: Index) -> tuple[Index, Index]:
+        """The first input channel and the first output channel of a panel."""
+        if self.spans_groups:
+            count = self.width // self.outputs
+            group = minimum(panel * count, self.groups - count)
+            return group * self.inputs, group * self.outputs
+        group, part = (
+            unravel(panel, [self.groups, self.group_panels]) if self.groups > 1 else (0, panel)
+        )
+        start = minimum(part * self.width, self.outputs - self.width)
+        return group * self.inputs, group * self.outputs + start
+
+
+def choose(target: Target, groups: int, inputs: int, outputs: int, taps: int) -> Tile:
+    """The tile for a product with the weights."""
+    if tile := _along_group_inputs(target, groups, inputs, outputs):
+        return tile
+    if 2 * outputs > target.lanes or (groups > 1 and inputs < target.lanes):
+        return _with_outputs_in_lanes(target, groups, inputs, outputs)
+    # In half cycles for a pixel. Adding up the lanes costs about four for each output.
+    if outputs * (taps * ceil_div(inputs, target.lanes) + 4) >= taps * inputs:
+        return _with_outputs_in_lanes(target, groups, inputs, outputs)
+    return along_inputs(target, groups, inputs, outputs)
+
+
+def choose_for_gradient(target: Target, groups: int, inputs: int, outputs: int, taps: int) -> Tile:
+    """The tile for the weights' gradient."""
+    tile = _along_group_inputs(target, groups, inputs, outputs)
+    if tile and inputs == outputs and taps > 1:
+        return dataclasses.replace(tile, rows=even_size(taps, tile.rows))
+    return _with_outputs_in_lanes(target, groups, inputs, outputs)
+
+
+def _along_group_inputs(target: Target, groups: int, inputs: int, outputs: int) -> Tile | None:
+    together = min(target.lanes // inputs, groups)
+    if together < 2 or inputs < max(outputs, 2) or inputs.bit_count() > 1:
+        return None
+    rows, width = min((target.registers - 2) // (outputs + 1), _MAX_ROWS), together * outputs
+    return Tile(groups, inputs, outputs, Lanes.GROUP_INPUTS, rows, width, width)
+
+
+def _with_outputs_in_lanes(target: Target, groups: int, inputs: int, outputs: int) -> Tile:
+    together = min(target.lanes // outputs, groups)
+    if together < 2 or inputs >= target.lanes:
+        return along_outputs(target, groups, inputs, outputs)
+    # Wider groups keep a weight for each of their inputs in registers, too.
+    vectors = min(2 if inputs == 1 else 1, ceil_div(groups, together))
+    rows = min(_rows(target, vectors), max(_IN_FLIGHT, target.registers - inputs - 3))
+    width = min(vectors * together, groups) * outputs
+    return Tile(groups, inputs, outputs, Lanes.GROUPS, rows, width, together * outputs)
+
+
+def along_inputs(target: Target, groups: int, inputs: int, outputs: int) -> Tile:
+    width = even_size(outputs, 3 if target.registers == 16 else 4)
+    return Tile(groups, inputs, outputs, Lanes.INPUTS, _rows(target, width), width, width)
+
+
+def along_outputs(target: Target, groups: int, inputs: int, outputs: int) -> Tile:
+    lanes = min(target.lanes, outputs)
+    needed = ceil_div(outputs, lanes)
+
+    def cycles(vectors: int) -> float:
+        # A load costs about a third of an FMA beside it: 6x2 ran a fifth faster than 10x1.
+        rows = _rows(target, vectors)
+        return ceil_div(needed, vectors) * (vectors + (rows + vectors) / rows / 3)
+
+    vectors = min(range(1, min(needed, 3 if target.registers == 16 else 4) + 1), key=cycles)
+    width = min(vectors * lanes, outputs)
+    # With so few inputs a tap is unrolled whole, and LLVM then spills a taller tile.
+    rows = min(_rows(target, vectors), _IN_FLIGHT if inputs <= UNROLLED_INPUTS else _MAX_ROWS)
+    return Tile(groups, inputs, outputs, Lanes.OUTPUTS, rows, width, lanes)
+
+
+def _rows(target: Target, vectors: int) -> int:
+    """Leaves registers for one row of weights and one input."""
+    return min((target.registers - vectors - 1) // vectors, _MAX_ROWS)

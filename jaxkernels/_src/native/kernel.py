@@ -1,0 +1,236 @@
+"""A kernel's stages, its scratch memory and its constants.
+
+A kernel is a Python function of `Ref`s. All its work is inside `for task in parallel(n)` loops,
+called stages. The tasks of a stage run on any threads in any order, and a stage starts when the
+one before has ended. Results do not depend on that order as long as a task writes only what no
+other task of its stage reads.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import numpy.typing as npt
+
+from jaxkernels._src.native import ir, refs, runtime, values
+from jaxkernels._src.native.control import ceil_div, finish, repeat_while, when
+from jaxkernels._src.native.ir import I64, POINTER
+from jaxkernels._src.native.refs import CACHE_LINE, Ref
+from jaxkernels._src.native.target import Target
+from jaxkernels._src.native.values import Index, Value
+
+# What the threads' private scratch, or the partial sums of a stage, may take beyond the size of the
+# kernel's own arrays.
+_SPARE_BYTES = 24 << 20
+
+
+@dataclasses.dataclass
+class _Writing:
+    target: Target
+    budget: int
+    # Arguments of the function being written: see `_write_task`.
+    task: Value
+    earlier: Value
+    done: Value
+    shared: Value
+    private: Value
+    tasks: int = 0
+    shared_bytes: int = 0
+    private_bytes: int = 0
+    stage_bytes: int = 0
+    conditions: tuple[Callable[[], Value], ...] = ()
+    algorithms: tuple[str, ...] = ()
+
+
+_writing: contextvars.ContextVar[_Writing] = contextvars.ContextVar("kernel")
+
+
+def target() -> Target:
+    return _writing.get().target
+
+
+def vector_width(size: int, registers: int = 1) -> int:
+    """The width of `overlapping` pieces of a row, that fill up to so many registers.
+
+    LLVM loads other widths than a power of two in several parts, which pays only for 3.
+    """
+    most = min(size, registers * target().lanes)
+    return most if most == 3 else 1 << (most.bit_length() - 1)
+
+
+def memory_budget() -> int:
+    """The bytes that a kernel may spend on copies of a result, to keep more threads busy."""
+    return _writing.get().budget
+
+
+def label(algorithm: str) -> None:
+    """Adds to the name that the compiled program shows for this kernel."""
+    _writing.get().algorithms += (algorithm,)
+
+
+def parallel(count: int) -> Iterator[Index]:
+    """A stage of `count` tasks. What it computes or allocates privately ends with it."""
+    state = _writing.get()
+    first, state.tasks, state.stage_bytes = state.tasks, state.tasks + count, 0
+    with when(values.within(state.task - first, count)), contextlib.ExitStack() as conditions:
+        for _ in repeat_while(lambda: runtime.acquire(state.done) < state.earlier + first):
+            runtime.yield_thread()
+        for condition in state.conditions:
+            conditions.enter_context(when(condition()))
+        yield state.task - first if count > 1 else 0
+
+
+def enough_tasks() -> int:
+    """Several tasks for each thread, so that a slow thread does not keep the others waiting."""
+    return 8 * target().threads
+
+
+def parallel_ranges(size: int, least: int) -> Iterator[tuple[Index, Index]]:
+    """A stage whose tasks share out `range(size)`, about `least` or more each."""
+    count = max(1, min(size // max(least, 1), enough_tasks()))
+    for task in parallel(count):
+        yield task * size // count, (task + 1) * size // count
+
+
+def part_count(chunks: int, most: int) -> int:
+    """Into how many parts, up to `most`, to split each of `chunks` equal sums.
+
+    More parts keep the threads busy to the end, but each costs a pass over its copy of the result.
+    """
+    threads = target().threads
+
+    def time(parts: int) -> float:
+        # Threads never run equally fast, which adds about a third of a task.
+        rounds = ceil_div(chunks * parts, threads) + 0.3 * (threads > 1)
+        return rounds / parts * (1 + 0.04 * parts / threads)
+
+    return min(range(1, max(min(most, 4 * threads), 1) + 1), key=time)
+
+
+@contextlib.contextmanager
+def stages_if(condition: Callable[[], Value]) -> Iterator[None]:
+    """The stages inside run only if `condition`, which may read what earlier stages wrote."""
+    state = _writing.get()
+    state.conditions += (condition,)
+    yield
+    state.conditions = state.conditions[:-1]
+
+
+def _bytes(shape: Sequence[int], dtype: npt.DTypeLike) -> int:
+    return ceil_div(math.prod(shape) * np.dtype(dtype).itemsize, CACHE_LINE) * CACHE_LINE
+
+
+def _scratch(
+    pointer: Value, shape: Sequence[int], dtype: npt.DTypeLike, staggered: bool
+) -> tuple[Ref, int]:
+    """The view, and the bytes that it takes."""
+    line, size = CACHE_LINE // np.dtype(dtype).itemsize, 1
+    strides: list[int] = []
+    for extent in reversed(shape):
+        if staggered and size >= 16 * line:
+            size += -size % line
+        if staggered and size % (4 * line) == 0:
+            size += line
+        strides.insert(0, size)
+        size *= extent
+    whole = Ref.to(pointer, [size], dtype, checked=target().checked)
+    return whole.view(shape, strides), _bytes([size], dtype)
+
+
+def shared(*shape: int, dtype: npt.DTypeLike = np.float32, staggered: bool = False) -> Ref:
+    """Uninitialised scratch that every later stage sees. Allocate it outside any stage.
+
+    With `staggered`, strides are padded so that the rows of an axis fall into different cache sets.
+    """
+    state = _writing.get()
+    ref, size = _scratch(refs.moved(state.shared, state.shared_bytes), shape, dtype, staggered)
+    state.shared_bytes += size
+    return ref
+
+
+def private(*shape: int, dtype: npt.DTypeLike = np.float32, staggered: bool = False) -> Ref:
+    """As `shared`, but of the running task alone. Allocate it inside a stage."""
+    state = _writing.get()
+    ref, size = _scratch(refs.moved(state.private, state.stage_bytes), shape, dtype, staggered)
+    state.stage_bytes += size
+    state.private_bytes = max(state.private_bytes, state.stage_bytes)
+    return ref
+
+
+def table(array: npt.NDArray[Any]) -> Ref:
+    """A constant that is compiled into the kernel."""
+    pointer = Value(ir.current().module.constant(array.tobytes(), CACHE_LINE), POINTER)
+    return Ref.to(pointer, array.shape, array.dtype, checked=target().checked)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A written kernel. Its buffers are its arrays, then its shared and its private scratch."""
+
+    text: str
+    algorithms: tuple[str, ...]
+    tasks: int
+    workers: int
+    scratch_bytes: tuple[int, int]
+
+
+def write(
+    kernel: Callable[..., None], arrays: Sequence[jax.ShapeDtypeStruct], depth: int, on: Target
+) -> Source:
+    """LLVM IR that runs `kernel` once for each index of the `depth` leading axes of `arrays`.
+
+    Those axes broadcast against each other.
+    """
+    module = ir.Module()
+    state = _write_task(module, kernel, arrays, depth, on)
+    repeats = np.broadcast_shapes(*(array.shape[:depth] for array in arrays))
+    kinds = I64, I64, POINTER, POINTER
+    with module.define(runtime.ENTRY, I64, kinds, exported=True) as names:
+        number, worker, done, buffers = map(Value, names, kinds)
+        repeat, local = number // state.tasks, number % state.tasks
+        places = values.unravel(repeat, repeats) if depth else []
+        addresses = Ref.to(buffers, [len(arrays) + 2], np.int64, checked=False)
+        pointers = [addresses[i].load().cast("inttoptr", POINTER) for i in range(addresses.size)]
+        for i, array in enumerate(arrays):
+            at = [p if size > 1 else 0 for p, size in zip(places, array.shape, strict=False)]
+            whole = Ref.to(pointers[i], array.shape, array.dtype, checked=False)
+            pointers[i] = whole[tuple(at)].pointer
+        pointers[-1] = refs.moved(pointers[-1], worker * state.private_bytes)
+        arguments = ", ".join(map(str, (local, repeat * state.tasks, done, *pointers)))
+        finish(Value(ir.current().run(f"call i64 @task({arguments})"), I64))
+    affordable = max(state.budget // max(state.private_bytes, 1), 2)
+    workers = min(on.threads, state.tasks, affordable)
+    scratch = state.shared_bytes, workers * state.private_bytes
+    return Source(str(module), state.algorithms, state.tasks * math.prod(repeats), workers, scratch)
+
+
+def _write_task(
+    module: ir.Module,
+    kernel: Callable[..., None],
+    arrays: Sequence[jax.ShapeDtypeStruct],
+    depth: int,
+    on: Target,
+) -> _Writing:
+    """Takes a task's number, the tasks of earlier repeats, the count of ended ones, and buffers."""
+    kinds = I64, I64, *[POINTER] * (len(arrays) + 3)
+    with module.define("task", I64, kinds, exported=False) as names:
+        task, earlier, done, *buffers, shared, private = map(Value, names, kinds)
+        budget = _SPARE_BYTES + sum(_bytes(a.shape[depth:], a.dtype) for a in arrays) // 2
+        state = _Writing(on, budget, task, earlier, done, shared, private)
+        token = _writing.set(state)
+        try:
+            kernel(
+                *(
+                    Ref.to(buffer, array.shape[depth:], array.dtype, checked=on.checked)
+                    for buffer, array in zip(buffers, arrays, strict=True)
+                )
+            )
+        finally:
+            _writing.reset(token)
+        finish(0)
+    return state

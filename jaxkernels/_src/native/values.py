@@ -1,0 +1,350 @@
+"""Scalars and vectors in registers. Arithmetic on them appends instructions to a function.
+
+Floats are float32. Integer scalars are int64, and integer vectors int32. A vector may have any
+width, and a scalar beside a vector is broadcast.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias, overload
+
+import numpy as np
+
+from jaxkernels._src.native import ir
+from jaxkernels._src.native.ir import F32, I1, I32, I64, VOID, shaped
+
+
+@functools.lru_cache(maxsize=1024)
+def constant(element: str, number: float, width: int = 1) -> Value:
+    if element == F32:
+        # LLVM spells a float as the bits of the double that equals it.
+        name = "0x" + struct.pack(">d", np.float32(number)).hex()
+    else:
+        name = str(int(number))
+    return Value(name if width == 1 else f"splat ({element} {name})", element, width)
+
+
+def compute(instruction: str, element: str, width: int = 1) -> Value:
+    """The result of an instruction that depends on its operands alone."""
+    return Value(ir.current().compute(instruction), element, width)
+
+
+def call(name: str, result: str, *arguments: Value, width: int = 1) -> Value:
+    """Calls an LLVM intrinsic or a function of the C library."""
+    function, kind = ir.current(), shaped(result, width)
+    function.module.declare(name, kind, [argument.type for argument in arguments])
+    instruction = f"call {kind} @{name}({', '.join(map(str, arguments))})"
+    if result != VOID:
+        return Value(function.run(instruction), result, width)
+    function.append(instruction)
+    return Value("", VOID)
+
+
+def _aligned(*operands: Operand) -> list[Value]:
+    """The operands, all of one type."""
+    known = [operand for operand in operands if isinstance(operand, Value)]
+    element, width = known[0].element if known else I64, max((v.width for v in known), default=1)
+    element = I32 if element == I64 and width > 1 else element
+    return [
+        x.broadcast(width) if isinstance(x, Value) else constant(element, x, width)
+        for x in operands
+    ]
+
+
+def _arithmetic(
+    on_ints: str, on_floats: str = "", *, swap: bool = False
+) -> Callable[[Value, Operand], Value]:
+    def method(self: Value, other: Operand) -> Value:
+        a, b = _aligned(other, self) if swap else _aligned(self, other)
+        name = on_floats if self.is_float else on_ints
+        return compute(f"{name} {a}, {b.name}", a.element, a.width)
+
+    return method
+
+
+def _comparison(on_ints: str, on_floats: str = "") -> Callable[[Operand, Operand], Value]:
+    def compare(left: Operand, right: Operand) -> Value:
+        a, b = _aligned(left, right)
+        name = f"fcmp {on_floats}" if a.is_float else f"icmp {on_ints}"
+        return compute(f"{name} {a}, {b.name}", I1, a.width)
+
+    return compare
+
+
+class Value:
+    """Comparisons with NaN are false. `//` and `%` take only numbers that are not negative."""
+
+    __slots__ = ("element", "name", "width")
+    # Makes NumPy's scalars defer to the operators below.
+    __array_ufunc__ = None
+
+    def __init__(self, name: str, element: str, width: int = 1) -> None:
+        self.name, self.element, self.width = name, element, width
+
+    @property
+    def type(self) -> str:
+        return shaped(self.element, self.width)
+
+    @property
+    def is_float(self) -> bool:
+        return self.element == F32
+
+    def __str__(self) -> str:
+        """As an instruction's operand."""
+        return f"{self.type} {self.name}"
+
+    __add__ = __radd__ = _arithmetic("add", "fadd")
+    __mul__ = __rmul__ = _arithmetic("mul", "fmul")
+    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", swap=True)
+    __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", swap=True)
+    __floordiv__, __rfloordiv__ = _arithmetic("udiv"), _arithmetic("udiv", swap=True)
+    __mod__, __rmod__ = _arithmetic("urem"), _arithmetic("urem", swap=True)
+    __and__, __or__, __xor__ = _arithmetic("and"), _arithmetic("or"), _arithmetic("xor")
+    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
+    __lt__, __le__ = _comparison("slt", "olt"), _comparison("sle", "ole")
+    __gt__, __ge__ = _comparison("sgt", "ogt"), _comparison("sge", "oge")
+    equals = _comparison("eq", "oeq")
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __neg__(self) -> Value:
+        return compute(f"fneg {self}", F32, self.width) if self.is_float else 0 - self
+
+    def __abs__(self) -> Value:
+        return _intrinsic("fabs", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel's value is unknown until it runs; use when() or where()")
+
+    def __getitem__(self, lanes: int | slice | Sequence[int]) -> Value:
+        """One lane as a scalar, or any choice of lanes as a vector."""
+        if isinstance(lanes, slice):
+            lanes = range(self.width)[lanes]
+        return shuffle(self, self, [lanes] if isinstance(lanes, int) else lanes)
+
+    def cast(self, instruction: str, element: str) -> Value:
+        """Converts each lane with one of LLVM's instructions, such as `trunc` or `bitcast`."""
+        return compute(
+            f"{instruction} {self} to {shaped(element, self.width)}", element, self.width
+        )
+
+    def broadcast(self, width: int) -> Value:
+        if self.width == width:
+            return self
+        assert self.width == 1, f"widths {self.width} and {width} differ"
+        return (self.cast("trunc", I32) if self.element == I64 else self)[[0] * width]
+
+    def padded(self, width: int) -> Value:
+        """These lanes, and then zeros."""
+        zero = constant(self.element, 0, self.width)
+        return shuffle(self, zero, [min(lane, self.width) for lane in range(width)])
+
+    def floor(self) -> Value:
+        return _intrinsic("floor", self)
+
+    def ceil(self) -> Value:
+        return _intrinsic("ceil", self)
+
+    def round(self) -> Value:
+        """To the nearest whole number; halves go to the even one."""
+        return _intrinsic("rint", self)
+
+    def is_nan(self) -> Value:
+        return ~self.equals(self)
+
+    def to_int(self) -> Value:
+        """Drops the fraction. The value must be finite and fit."""
+        return self.cast("fptosi", I64 if self.width == 1 else I32)
+
+    def to_float(self) -> Value:
+        return self.cast("sitofp", F32)
+
+    def permute(self, lanes: Value) -> Value:
+        """The lanes that the integers `lanes` name. LLVM makes one instruction of this."""
+        result = constant(self.element, 0, lanes.width)
+        for i in range(lanes.width):
+            lane = compute(f"extractelement {lanes}, i32 {i}", I32)
+            picked = compute(f"extractelement {self}, {lane}", self.element)
+            result = compute(
+                f"insertelement {result}, {picked}, i32 {i}", self.element, lanes.width
+            )
+        return result
+
+    def any(self) -> Value:
+        """Whether a comparison holds in some lane."""
+        return ~compute(f"bitcast {self} to i{self.width}", f"i{self.width}").equals(0)
+
+
+Index: TypeAlias = int | Value
+Operand: TypeAlias = float | Value
+
+
+def _intrinsic(name: str, *operands: Operand) -> Value:
+    arguments = _aligned(*operands)
+    width = arguments[0].width
+    return call(
+        f"llvm.{name}.{'f32' if width == 1 else f'v{width}f32'}", F32, *arguments, width=width
+    )
+
+
+def index(number: Index) -> Value:
+    return number if isinstance(number, Value) else constant(I64, int(number))
+
+
+def zeros(width: int) -> Value:
+    return constant(F32, 0.0, width)
+
+
+def iota(width: int) -> Value:
+    """The integers from 0."""
+    return index(0) if width == 1 else _lane_numbers(tuple(range(width)))
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Value:
+    """`a * b + c`, in one instruction where there is one. Nothing else is ever fused."""
+    return _intrinsic("fmuladd", a, b, c)
+
+
+def where(condition: Value, a: Operand, b: Operand) -> Value:
+    first, second = (x.broadcast(max(x.width, condition.width)) for x in _aligned(a, b))
+    return compute(f"select {condition}, {first}, {second}", first.element, first.width)
+
+
+@overload
+def minimum(a: Value, b: Operand) -> Value: ...
+@overload
+def minimum(a: Index, b: Index) -> Index: ...
+def minimum(a: Any, b: Any) -> Any:
+    """`b` if either is NaN."""
+    return where(a < b, a, b) if isinstance(a, Value) or isinstance(b, Value) else min(a, b)
+
+
+@overload
+def maximum(a: Value, b: Operand) -> Value: ...
+@overload
+def maximum(a: Index, b: Index) -> Index: ...
+def maximum(a: Any, b: Any) -> Any:
+    """`b` if either is NaN."""
+    return where(a > b, a, b) if isinstance(a, Value) or isinstance(b, Value) else max(a, b)
+
+
+def add_up(terms: Iterable[Value]) -> Value:
+    return functools.reduce(operator.add, terms)
+
+
+def within(position: Index, size: Index) -> Value:
+    """`0 <= position < size`."""
+    return _comparison("ult")(position, size)
+
+
+def unravel(flat: Index, sizes: Sequence[Index]) -> list[Index]:
+    """The row-major coordinates of `flat`, which must be less than the product of `sizes`."""
+    coordinates: list[Index] = []
+    for size in reversed(sizes[1:]):
+        if isinstance(size, int) and size == 1:
+            coordinates.append(0)
+        else:
+            coordinates.append(flat % size)
+            flat = flat // size
+    return [flat, *reversed(coordinates)]
+
+
+def shuffle(a: Value, b: Value, lanes: Sequence[int]) -> Value:
+    """Picks from the lanes of `a` followed by those of `b`, which is as wide."""
+    if list(lanes) == list(range(a.width)):
+        return a
+    if len(lanes) == 1:
+        source = a if lanes[0] < a.width else b
+        if a.width == 1:
+            return source
+        scalar = compute(f"extractelement {source}, i32 {lanes[0] % a.width}", a.element)
+        return scalar.cast("sext", I64) if a.element == I32 else scalar
+    vectors = [str(a), str(b)]
+    if a.width == 1:
+        single = f"<1 x {a.element}>"
+        vectors = [f"{single} {ir.current().compute(f'bitcast {x} to {single}')}" for x in vectors]
+    picks = _lane_numbers(tuple(lanes))
+    return compute(f"shufflevector {', '.join(vectors)}, {picks}", a.element, len(lanes))
+
+
+@functools.lru_cache(maxsize=1024)
+def _lane_numbers(lanes: tuple[int, ...]) -> Value:
+    return Value(f"<{', '.join(f'i32 {lane}' for lane in lanes)}>", I32, len(lanes))
+
+
+def concatenate(parts: Sequence[Value]) -> Value:
+    if len(parts) == 1:
+        return parts[0]
+    half = (len(parts) + 1) // 2
+    a, b = concatenate(parts[:half]), concatenate(parts[half:])
+    width = max(a.width, b.width)
+    lanes = [*range(a.width), *range(width, width + b.width)]
+    return shuffle(a.padded(width), b.padded(width), lanes)
+
+
+def interleave(parts: Sequence[Value]) -> Value:
+    """The first lane of each of `parts`, then the second of each, and so on."""
+    width = parts[0].width
+    return concatenate(parts)[
+        [i * width + lane for lane in range(width) for i in range(len(parts))]
+    ]
+
+
+def _power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def totals(vectors: Sequence[Value]) -> Value:
+    """A vector that holds the sum of each of `vectors`. They share the shuffles."""
+    width, count = _power_of_two(vectors[0].width), len(vectors)
+    parts = [vector.padded(width) for vector in vectors]
+    parts += [zeros(width)] * (_power_of_two(count) - count)
+    # Each round adds neighbouring lanes, and so halves the lanes that a sum is spread over.
+    for _ in range(width.bit_length() - 1):
+        if len(parts) == 1:
+            parts = [parts[0][::2] + parts[0][1::2]]
+        else:
+            even, odd = range(0, 2 * width, 2), range(1, 2 * width, 2)
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [shuffle(a, b, even) + shuffle(a, b, odd) for a, b in pairs]
+    return concatenate(parts)[:count]
+
+
+def run_totals(vectors: Sequence[Value], length: int) -> Value:
+    """For each run of `length` lanes, its sum in each of `vectors`, which are `length` or fewer.
+
+    `length` is a power of two. No shuffle but the last moves a lane out of its run.
+    """
+    width, count = vectors[0].width, len(vectors)
+    parts = [*vectors, *[zeros(width)] * (length - count)]
+    # Each round merges pairs of vectors, and one more bit of a lane's number says whose it is.
+    for step in (1 << bit for bit in range(length.bit_length() - 1)):
+        kept = [lane + width if lane & step else lane for lane in range(width)]
+        moved = [lane + step - 2 * (i & step) for i, lane in enumerate(kept)]
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [shuffle(a, b, kept) + shuffle(a, b, moved) for a, b in pairs]
+    return parts[0][[first + i for first in range(0, width, length) for i in range(count)]]
+
+
+def transpose(rows: Sequence[Value]) -> list[Value]:
+    """The columns of a matrix whose rows are vectors."""
+    size = _power_of_two(max(len(rows), rows[0].width))
+    square = [row.padded(size) for row in rows] + [zeros(size)] * (size - len(rows))
+    return [column[: len(rows)] for column in transpose_runs(square)[: rows[0].width]]
+
+
+def transpose_runs(rows: Sequence[Value]) -> list[Value]:
+    """Transposes each of the squares that lie side by side in `rows`, a power of two of vectors."""
+    rows, width = list(rows), rows[0].width
+    for step in (1 << bit for bit in range(len(rows).bit_length() - 1)):
+        low = [width + lane - step if lane & step else lane for lane in range(width)]
+        high = [lane + step for lane in low]
+        for i in (i for i in range(len(rows)) if not i & step):
+            a, b = rows[i], rows[i + step]
+            rows[i], rows[i + step] = shuffle(a, b, low), shuffle(a, b, high)
+    return rows

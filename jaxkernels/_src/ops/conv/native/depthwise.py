@@ -1,0 +1,223 @@
+"""Depthwise convolution and its weights' gradient, a strip of an output row at a time.
+
+Vectors run along the channels. Within a strip, each input is loaded once for all the taps of a
+kernel row. Strips that touch the padding have code of their own; those between are a loop.
+"""
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jaxkernels._src.convolution.native.epilogue import Epilogue
+from jaxkernels._src.native import copies, kernel, values
+from jaxkernels._src.native.control import Variable, ceil_div, even_size, loop
+from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.values import Index, Value, fma, minimum, unravel
+from jaxkernels._src.ops.conv.native.regions import Axis
+
+# Beyond these, tables or code grow large, and the direct kernel is nearly as fast.
+_MAX_EXTENT, _MAX_UNROLLED = 4096, 1200
+# The taps whose weights are in registers together, and the outputs of a strip.
+_MAX_TAPS, _MAX_OUTPUTS = 7, 14
+# Fewer multiplications are not worth another thread's while.
+_TASK_PRODUCTS = 1 << 16
+_MAX_PREFETCHED = 512  # elements at a time
+
+
+class _Product(NamedTuple):
+    """Positions count from the strip's first."""
+
+    input: int
+    tap: int
+    output: int
+
+
+@dataclasses.dataclass(frozen=True)
+class _Strips:
+    """Consecutive strips with the same products."""
+
+    first: int
+    count: int
+    size: int
+    products: tuple[_Product, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    axes: Sequence[Axis]
+    strips: Sequence[_Strips]
+    taps: int  # whose weights are in registers together
+
+
+def plan(axes: Sequence[Axis], x: Ref, weight: Ref, y: Ref) -> Plan | None:
+    """`None` where the direct kernel suits better."""
+    target, last, width = kernel.target(), axes[-1], y.shape[-2]
+    if weight.shape[1] * weight.shape[3] > 1 or 2 * y.shape[-1] <= target.lanes:
+        return None
+    if max(y.shape[1:-1]) > _MAX_EXTENT or width < 4 or last.kernel < 2 or last.output_step > 4:
+        return None
+    taps = even_size(last.kernel, _MAX_TAPS)
+    size = even_size(width, min(target.registers - taps - 1, _MAX_OUTPUTS), last.output_step)
+    reads = last.reads(width).tolist()
+    strips: list[_Strips] = []
+    for first in range(0, width, size):
+        origin = first // last.output_step * last.input_per_output
+        products = sorted(
+            _Product(source + i * last.input_per_tap - origin, tap + i * last.tap_step, output)
+            for output, (tap, count, source) in enumerate(reads[first : first + size])
+            for i in range(count)
+        )
+        strip = _Strips(first, 1, min(size, width - first), tuple(products))
+        if strips and (strips[-1].size, strips[-1].products) == (strip.size, strip.products):
+            strips[-1] = dataclasses.replace(strips[-1], count=strips[-1].count + 1)
+        elif sum(len(s.products) for s in (*strips, strip)) > _MAX_UNROLLED:
+            return None
+        else:
+            strips.append(strip)
+    return Plan(axes, strips, taps)
+
+
+class _Rows:
+    """The rows of the input, and of the kernel, that one output row reads."""
+
+    def __init__(self, axes: Sequence[Axis], x: Ref, y: Ref) -> None:
+        self._axes, self._x, self._y = axes[:-1], x, y
+        self._reads = [
+            kernel.table(a.reads(n)) for a, n in zip(self._axes, y.shape[1:], strict=False)
+        ]
+        self._table = kernel.private(math.prod(a.kernel for a in self._axes) + 1, 2, dtype="int64")
+        self._count = Variable(0)
+
+    def move_to(self, row: Index) -> None:
+        image, *place = unravel(row, self._y.shape[:-2])
+        self._count.value = values.index(0)
+        self._table[0, 0].store(0)
+        self._list(0, place, image * self._x.strides[0], 0)
+
+    def _list(self, a: int, place: Sequence[Index], offset: Index, number: Index) -> None:
+        if a == len(self._axes):
+            self._table[self._count.value, 0].store(offset)
+            self._table[self._count.value, 1].store(number)
+            self._count.value += 1
+            return
+        axis = self._axes[a]
+        tap, count, source = (self._reads[a][place[a], i].load() for i in range(3))
+        for i in loop(count):
+            reach = (source + i * axis.input_per_tap) * self._x.strides[1 + a]
+            self._list(a + 1, place, offset + reach, number * axis.kernel + tap + i * axis.tap_step)
+
+    def __iter__(self) -> Iterator[tuple[Ref, Index]]:
+        """Loops over them: the input's row as `(width, channels)`, and the kernel row's index."""
+        first_row = self._x.view(self._x.shape[-2:], self._x.strides[-2:])
+        for i in loop(self._count.value):
+            yield first_row.shift(self._table[i, 0].load()), self._table[i, 1].load()
+
+    def upcoming(self) -> Ref:
+        """What follows the last of them in memory, which the next output row is likely to need."""
+        last = self._table[values.maximum(self._count.value - 1, 0), 0].load()
+        return self._x.shift(last + self._x.strides[-3])
+
+
+class _Step(NamedTuple):
+    """One vector of channels of one strip."""
+
+    strips: _Strips
+    outputs: Ref  # `(size, channels)`, from `channel` on
+    origin: Index  # the input that the products count from
+    vector: Index
+    channel: Index
+
+
+def _steps(p: Plan, rows: _Rows, x: Ref, lines: Ref, line: Index) -> Iterator[_Step]:
+    """Loops over an output row, and meanwhile prefetches the next one and its new inputs.
+
+    A strip visits its memory a vector of channels at a time, which the processor's own prefetcher
+    does not follow.
+    """
+    last, channels = p.axes[-1], lines.shape[-1]
+    lanes = min(kernel.target().lanes, channels)
+    vectors = ceil_div(channels, lanes)
+    steps, step = sum(strips.count for strips in p.strips) * vectors, Variable(0)
+    rows.move_to(line)
+    upcoming = [
+        (rows.upcoming(), ceil_div(x.strides[-3] * p.axes[-2].input_per_output, steps)),
+        (lines[line + 1], ceil_div(lines.strides[0], steps)),
+    ]
+    for strips in p.strips:
+        for i in loop(strips.count):
+            first = strips.first // last.output_step + i * ceil_div(strips.size, last.output_step)
+            for vector in loop(vectors):
+                for start, share in upcoming:
+                    start.shift(step.value * share).prefetch(min(share, _MAX_PREFETCHED))
+                step.value += 1
+                channel = minimum(vector * lanes, channels - lanes)
+                outputs = lines[line, first * last.output_step :, channel:]
+                yield _Step(strips, outputs, first * last.input_per_output, vector, channel)
+
+
+def _products(p: Plan, step: _Step, row: Ref, low: int) -> Iterator[tuple[Value, _Product]]:
+    """The products of one kernel row's taps from `low`, each with its input, loaded once."""
+    lanes = min(kernel.target().lanes, row.shape[-1])
+    products = [product for product in step.strips.products if low <= product.tap < low + p.taps]
+    for at, uses in itertools.groupby(products, lambda product: product.input):
+        value = row[step.origin :, step.channel][at].load(lanes)
+        yield from ((value, use) for use in uses)
+
+
+def convolve(p: Plan, x: Ref, weight: Ref, y: Ref, epilogue: Epilogue) -> None:
+    kernel.label("depthwise")
+    (width, channels), taps, x = y.shape[-2:], p.axes[-1].kernel, copies.contiguous(x)
+    weight = copies.contiguous(weight, widen=True).reshape(-1, taps, channels)
+    lanes, lines = min(kernel.target().lanes, channels), y.reshape(-1, width, channels)
+    least = _TASK_PRODUCTS // (width * weight.size)
+    for first, last in kernel.parallel_ranges(lines.shape[0], least):
+        rows = _Rows(p.axes, x, y)
+        for line in loop(first, last):
+            for step in _steps(p, rows, x, lines, line):
+                sums = [Variable(values.zeros(lanes)) for _ in range(step.strips.size)]
+                for row, number in rows:
+                    for low in range(0, taps, p.taps):
+                        factors = {
+                            tap: weight[number, tap, step.channel].load(lanes)
+                            for tap in range(low, min(low + p.taps, taps))
+                        }
+                        for value, use in _products(p, step, row, low):
+                            total = sums[use.output]
+                            total.value = fma(value, factors[use.tap], total.value)
+                results = [epilogue(total.value, step.channel) for total in sums]
+                for i, result in enumerate(results):
+                    step.outputs[i].store(result)
+
+
+def weight_gradient(p: Plan, x: Ref, g: Ref, gradient: Ref) -> None:
+    kernel.label("depthwise")
+    x, g = copies.contiguous(x), copies.contiguous(g)
+    (width, channels), taps = g.shape[-2:], p.axes[-1].kernel
+    lanes, lines = min(kernel.target().lanes, channels), g.reshape(-1, width, channels)
+    vectors, count = ceil_div(channels, lanes), lines.shape[0]
+    affordable = kernel.memory_budget() // (4 * gradient.size)
+    parts = max(1, min(kernel.enough_tasks(), count // 8, affordable))
+    with copies.written_contiguously(gradient) as whole, copies.summed(whole, parts) as partial:
+        for part in kernel.parallel(parts):
+            rows = _Rows(p.axes, x, g)
+            totals = kernel.private(gradient.shape[0] // taps, vectors, taps, lanes)
+            copies.clear(totals)
+            for line in loop(part * count // parts, (part + 1) * count // parts):
+                for step in _steps(p, rows, x, lines, line):
+                    cotangents = [step.outputs[i].load(lanes) for i in range(step.strips.size)]
+                    for row, number in rows:
+                        for low in range(0, taps, p.taps):
+                            sums = collections.defaultdict[int, Value](lambda: values.zeros(lanes))
+                            for value, use in _products(p, step, row, low):
+                                sums[use.tap] = fma(value, cotangents[use.output], sums[use.tap])
+                            for tap, total in sums.items():
+                                totals[number, step.vector, tap].add(total)
+            result = partial[part].reshape(-1, taps, channels)
+            for number in loop(result.shape[0]):
+                for vector in loop(vectors):
+                    channel = minimum(vector * lanes, channels - lanes)
+                    for i in loop(taps):
+                        result[number, i, channel].store(totals[number, vector, i].load(lanes))

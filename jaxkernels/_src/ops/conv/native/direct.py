@@ -1,0 +1,177 @@
+"""Direct convolution, for any window, and its weights' gradient. Images are channels-last."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from jaxkernels._src.convolution.native import products, tiles, weight_sums
+from jaxkernels._src.convolution.native.epilogue import Epilogue
+from jaxkernels._src.convolution.native.tiles import Lanes, Tile
+from jaxkernels._src.native import copies, kernel, values
+from jaxkernels._src.native.control import ceil_div, even_size, loop, overlapping
+from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.values import Index, Value, index, minimum, unravel
+from jaxkernels._src.ops.conv.native import regions
+from jaxkernels._src.ops.conv.native.regions import Axis, Region
+
+# Weights that stay close at hand while a block of pixels passes, and weights so few that all of
+# them stay in L1.
+_CHUNK_WEIGHTS, _FEW_WEIGHTS = 1 << 14, 1 << 12
+_BLOCK_PIXELS = 96
+# Fewer multiplications are not worth another thread's while.
+_TASK_PRODUCTS = 1 << 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    tile: Tile
+    pixels: int  # in a block
+    sweep: int  # pixels that take a panel before the next panel is read
+    # A chunk of a panel's weights, which stays in cache for a sweep.
+    taps: int
+    inputs: int
+    # Tasks split the pixels into parts, and the panels into splits.
+    parts: int
+    splits: int
+
+
+def plan(axes: Sequence[Axis], x: Ref, weight: Ref) -> Plan:
+    taps, inputs, groups, outputs = weight.shape
+    used = math.prod(axis.most_taps for axis in axes)
+    tile = tiles.choose(kernel.target(), groups, inputs, outputs, used)
+    chunk = _CHUNK_WEIGHTS // tile.width
+    if tile.along is Lanes.OUTPUTS:
+        inputs = min(even_size(inputs, chunk, 4), inputs)
+    chunk_taps = even_size(used, max(chunk // inputs, 1))
+    pixels = _BLOCK_PIXELS // tile.rows * tile.rows
+    sweep = tile.rows if weight.size * used // taps <= _FEW_WEIGHTS else pixels
+    if tile.spans_groups:
+        sweep = 2 * tile.rows
+
+    total = x.shape[0] * math.prod(axis.covered for axis in axes)
+    work = x.shape[0] * math.prod(axis.products for axis in axes) * weight.size // taps
+    tasks = max(1, min(kernel.enough_tasks(), work // _TASK_PRODUCTS))
+    # Every task reads all of what is not split, so the larger array is split first.
+    splits = min(tile.panels, tasks) if weight.size > x.size else 1
+    parts = max(1, min(ceil_div(tasks, splits), total // pixels))
+    splits = min(tile.panels, ceil_div(tasks, parts))
+    return Plan(tile, pixels, sweep, chunk_taps, inputs, parts, splits)
+
+
+def convolve(axes: Sequence[Axis], x: Ref, weight: Ref, y: Ref, epilogue: Epilogue) -> None:
+    """`weight` is `(taps, inputs, groups, outputs)`, with any strides."""
+    kernel.label("direct")
+    p = plan(axes, x, weight)
+    tile = p.tile
+    x = copies.contiguous(x, widen=tile.along is Lanes.OUTPUTS)
+    weights = products.pack(tile, weight)
+    if any(axis.covered < size for axis, size in zip(axes, y.shape[1:-1], strict=True)):
+        _fill(y, epilogue)
+    for task in kernel.parallel(p.parts * p.splits):
+        part, split = unravel(task, [p.parts, p.splits])
+        panels = split * tile.panels // p.splits, (split + 1) * tile.panels // p.splits
+        block = _Block(p, x, y, weights, epilogue, weight.shape[0])
+        for region, start, stop in regions.shares(axes, x, y, part, p.parts, p.pixels):
+            block.select_taps(region)
+            for first in loop(start, stop, p.pixels):
+                count = minimum(stop - first, p.pixels)
+                block.select_pixels(region, first, count)
+                for sweep in loop(0, count, p.sweep):
+                    rows = minimum(count - sweep, p.sweep) if p.sweep > tile.rows else tile.rows
+                    for panel in loop(*panels):
+                        for chunk in _chunks(p, axes, region.taps):
+                            for row in loop(0, rows, tile.rows):
+                                block.multiply(sweep + row, panel, chunk)
+
+
+class _Block:
+    """A task's current pixels and taps, as offsets."""
+
+    def __init__(
+        self, p: Plan, x: Ref, y: Ref, weights: products.Weights, epilogue: Epilogue, taps: int
+    ) -> None:
+        self._p, self._x, self._y, self._weights, self._epilogue = p, x, y, weights, epilogue
+        self._taps = kernel.private(taps, 2, dtype="int64")
+        self._pixels = kernel.private(p.pixels + p.tile.rows, 2, dtype="int64")
+        self._partial = kernel.private(p.pixels, p.tile.span)
+
+    def select_taps(self, region: Region) -> None:
+        for i in loop(region.taps):
+            for column, entry in enumerate(region.tap(i)):
+                self._taps[i, column].store(entry)
+
+    def select_pixels(self, region: Region, first: Index, count: Index) -> None:
+        region.list_pixels(self._pixels, first, count)
+        # The spare rows of the last tile compute the last pixel again.
+        for spare in loop(count, count + (self._p.tile.rows - 1)):
+            self._pixels[spare].store(self._pixels[count - 1].load(2))
+
+    def multiply(self, row: Index, panel: Index, chunk: "_Chunk") -> None:
+        """Adds a chunk to the register tile from `row`, and after the last chunk stores it."""
+        tile = self._p.tile
+        source, channel = tile.place(panel)
+        pixels = [self._pixels[row:][m] for m in range(tile.rows)]
+        inputs = [self._x.shift(source).shift(pixel[0].load()) for pixel in pixels]
+        sums = products.Sums(tile)
+        if tile.spans_groups:
+            # Narrow groups do so little with each input that they would wait for memory.
+            ahead = self._taps[chunk.taps[1] - 1, 0].load() + self._p.sweep * self._x.shape[-1]
+            for pixel in inputs:
+                pixel.shift(ahead).prefetch(tile.input_lanes, level=2)
+        for i in loop(*chunk.taps):
+            reach, tap = self._taps[i, 0].load(), self._taps[i, 1].load()
+            weights = self._weights(panel)[tap]
+            sums.add_tap([pixel.shift(reach) for pixel in inputs], weights, *chunk.inputs)
+        for totals in sums.carry(self._partial[row:], chunk.is_first, chunk.is_last):
+            targets = (self._y.shift(pixel[1].load()) for pixel in pixels)
+            self._epilogue.store(tile, totals, targets, channel)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chunk:
+    taps: tuple[Index, Index]
+    inputs: tuple[Index, Index]
+    is_first: Value | bool = True
+    is_last: Value | bool = True
+
+
+def _chunks(p: Plan, axes: Sequence[Axis], taps: Index) -> Iterator[_Chunk]:
+    inputs = p.tile.inputs
+    if p.inputs == inputs and p.taps >= math.prod(axis.most_taps for axis in axes):
+        yield _Chunk((0, taps), (0, inputs))
+        return
+    for tap in loop(0, taps, p.taps):
+        for k in loop(0, inputs, p.inputs):
+            ends = minimum(tap + p.taps, taps), minimum(k + p.inputs, inputs)
+            is_last = index(ends[0] + ends[1]).equals(taps + inputs)
+            yield _Chunk((tap, ends[0]), (k, ends[1]), index(tap + k).equals(0), is_last)
+
+
+def _fill(y: Ref, epilogue: Epilogue) -> None:
+    """Gives every pixel the result of one that no tap reaches."""
+    pixels, channels = y.reshape(-1, y.shape[-1]), y.shape[-1]
+    lanes = min(kernel.target().lanes, channels)
+    for first, last in kernel.parallel_ranges(pixels.shape[0], copies.TASK_ELEMENTS // channels):
+        for pixel in loop(first, last):
+            for channel in overlapping(channels, lanes):
+                pixels[pixel, channel].store(epilogue(values.zeros(lanes), channel))
+
+
+def weight_gradient(axes: Sequence[Axis], x: Ref, g: Ref, gradient: Ref) -> None:
+    """`gradient` is `(taps, inputs, groups, outputs)`, with any strides."""
+    kernel.label("direct")
+    p = weight_sums.plan(gradient, x.shape[0] * math.prod(axis.covered for axis in axes))
+    x, g = copies.contiguous(x, widen=p.tile.along is Lanes.OUTPUTS), copies.contiguous(g)
+    pitch = x.shape[-1] * axes[-1].input_per_output
+    for chunk in weight_sums.chunks(p, gradient):
+        pixels = kernel.private(p.pixels, 2, dtype="int64")
+        for region, start, stop in regions.shares(axes, x, g, chunk.part, p.parts, p.pixels):
+            chunk.select_taps(region.taps, region.tap)
+            for first in loop(start, stop, p.pixels):
+                count = minimum(stop - first, p.pixels)
+                region.list_pixels(pixels, first, count)
+                chunk.add_block(count, x.shift(chunk.first_input), g, pitch, _listed(pixels))
+
+
+def _listed(pixels: Ref) -> Callable[[Index], tuple[Index, Index]]:
+    return lambda i: (pixels[i, 0].load(), pixels[i, 1].load())

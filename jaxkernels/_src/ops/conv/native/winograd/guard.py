@@ -1,0 +1,104 @@
+"""Keeps each output of a Winograd convolution to its own window.
+
+The transforms mix a tile's inputs, so their rounding error is relative to the whole tile. An output
+whose window is far smaller than its tile, or whose tile gave something that is not finite, is
+computed again directly. So zeros stay exact, and an outlier or a NaN reaches no other output.
+"""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxkernels._src.convolution.native import products
+from jaxkernels._src.native import kernel, values
+from jaxkernels._src.native.control import Variable, either, loop, overlapping, when
+from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.values import Index, Value, add_up, minimum, unravel
+from jaxkernels._src.ops.conv.native.winograd.tiling import Outputs, Place, Tiling
+
+# How many times its window's magnitude a tile may have. On even data that ratio is 4.
+_RATIO = 64.0
+
+
+class Repairs:
+    """The outputs of one task that the guard has caught."""
+
+    def __init__(self, tiling: Tiling, outputs: Outputs) -> None:
+        self._tiling, self._outputs = tiling, outputs
+        most = tiling.rows * tiling.down.outputs * tiling.across.outputs
+        self._places, self._count = kernel.private(most, 4, dtype="int64"), Variable(0)
+
+    def check(self, magnitudes: Ref, finite: Value, place: Place) -> None:
+        """Lists a tile's unsafe outputs. `magnitudes` starts at the tile's row of the block."""
+        tiling, down, across = self._tiling, self._tiling.down, self._tiling.across
+        frames = range(0, tiling.depth.kernel * tiling.tiles, tiling.tiles)
+        columns = [
+            add_up(magnitudes[row, j].load(down.points) for row in frames)
+            for j in range(across.points)
+        ]
+        least = values.where(finite, values.totals([add_up(columns)]) * (1 / _RATIO), math.nan)
+        strips = [add_up(columns[j : j + across.axis.kernel]) for j in range(across.outputs)]
+        windows = [add_up(s[i : i + down.outputs] for i in range(down.axis.kernel)) for s in strips]
+        with when(functools.reduce(operator.or_, (~(w >= least) for w in windows)).any()):
+            stored = kernel.private(across.outputs, down.outputs)
+            for column, window in enumerate(windows):
+                stored[column].store(window)
+            for i in loop(down.outputs):
+                for j in loop(across.outputs):
+                    pixel, inside = tiling.pixel(self._outputs.y, place, i, j)
+                    with when(inside & ~(stored[j, i].load() >= least)):
+                        for is_zero in either(stored[j, i].load().equals(0.0) & finite):
+                            if is_zero:
+                                self._clear(pixel)
+                            else:
+                                self._list(tiling.moved(place, i, j))
+
+    def _clear(self, pixel: Ref) -> None:
+        zeros = values.zeros(self._outputs.tile.lanes)
+        for _, channel in self._outputs.vectors():
+            pixel.shift(channel).store(self._outputs.epilogue(zeros, channel))
+
+    def _list(self, place: Place) -> None:
+        for column, entry in enumerate((place.image, place.frame, place.top, place.left)):
+            self._places[self._count.value, column].store(entry)
+        self._count.value += 1
+
+    def _listed(self, first: Index) -> Iterator[tuple[Index, Place]]:
+        """Loops over one register tile's worth of the list."""
+        for m in loop(minimum(self._count.value - first, self._outputs.tile.rows)):
+            yield m, Place(*(self._places[first + m, column].load() for column in range(4)))
+
+    def compute(self, x: Ref, weights: products.Weights) -> None:
+        """Computes the listed outputs directly, from copies of their windows."""
+        tiling, outputs, tile = self._tiling, self._outputs, self._outputs.tile
+        window = [tiling.depth.kernel, tiling.down.axis.kernel, tiling.across.axis.kernel]
+        windows = kernel.private(tile.rows, math.prod(window), tile.inputs)
+        results = kernel.private(tile.rows, outputs.panels * tile.span)
+        padding = kernel.table(np.zeros(tile.inputs, x.dtype))
+        lanes = min(kernel.target().lanes, tile.inputs)
+        for first in loop(0, self._count.value, tile.rows):
+            for m, place in self._listed(first):
+                corner = tiling.input_place(place)
+                for tap in loop(math.prod(window)):
+                    frame, i, j = unravel(tap, window)
+                    moved = dataclasses.replace(corner, frame=corner.frame + frame)
+                    pixel, inside = tiling.pixel(x, moved, i, j)
+                    source = pixel.otherwise(inside, padding)
+                    for c in overlapping(tile.inputs, lanes):
+                        windows[m, tap, c].store(source.shift(c).load(lanes))
+            for panel in loop(outputs.panels):
+                sums = products.Sums(tile)
+                for tap in loop(math.prod(window)):
+                    inputs = [windows[m, tap] for m in range(tile.rows)]
+                    sums.add_tap(inputs, weights(outputs.first_panel + panel)[tap])
+                rows = [results[m, panel * tile.span] for m in range(tile.rows)]
+                sums.add_to(rows, is_first=True)
+            for m, place in self._listed(first):
+                pixel = tiling.pixel(outputs.y, place, 0, 0)[0]
+                for at, channel in outputs.vectors():
+                    total = results[m, at].load(tile.lanes)
+                    pixel.shift(channel).store(outputs.epilogue(total, channel))

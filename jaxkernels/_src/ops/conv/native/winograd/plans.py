@@ -1,0 +1,162 @@
+"""The ways to tile and block a Winograd convolution, and an estimate of what each costs.
+
+Costs are cycles of one core, summed over the cores. The constants were fitted to measurements.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+from jaxkernels._src.convolution.native import tiles
+from jaxkernels._src.convolution.native.tiles import Tile
+from jaxkernels._src.native import kernel
+from jaxkernels._src.native.control import ceil_div, even_size
+from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.ops.conv.native.winograd.tiling import Tiling, tilings
+from jaxkernels._src.windows import Sliding
+
+# Cycles for one vector: in a matrix product, through the transform of an image, and through that
+# of the weights.
+_PRODUCT, _TRANSFORM, _WEIGHT_TRANSFORM = 0.55, 4, 3
+# Cycles to read a vector that is not in L2.
+_MISS = 1.5
+# Cycles for each point of a tile, whatever its channels: addresses and the guard.
+_POINT = 6
+# The bytes that stay in L2, and the most that a task's block or the shared weights may take.
+_L2, _MAX_BLOCK, _MAX_SHARED = 400_000, 6 << 20, 16 << 20
+# A task that transforms its own weights takes this many for each point at a time.
+_OWN_WEIGHTS = 4096
+# The outputs whose sums are kept at a time, and the cycles to add a chunk to a vector of them.
+_TOGETHER, _CARRY = 64, 2
+
+
+def direct_cycles(pairs: int, weight: Ref) -> float:
+    """The cost of the direct kernel, for that many `pairs` of a pixel and a tap."""
+    taps, inputs, groups, outputs = weight.shape
+    vectors = inputs * groups * ceil_div(outputs, kernel.target().lanes)
+    return (_PRODUCT * pairs + 2 * taps) * vectors
+
+
+def _input_cycles(tiling: Tiling, tile: Tile) -> float:
+    """To transform the inputs of a block."""
+    vectors = ceil_div(tile.inputs, kernel.target().lanes)
+    return tiling.points * tiling.input_frames * tiling.tiles * (_TRANSFORM * vectors + _POINT)
+
+
+def _all_threads(tasks: int) -> float:
+    """The time of `tasks`, in tasks, with that of the threads that wait for the last."""
+    threads = kernel.target().threads
+    return max(ceil_div(tasks, threads) * threads, tasks + 0.5)
+
+
+@dataclasses.dataclass(frozen=True)
+class Forward:
+    tiling: Tiling
+    tile: Tile
+    panels: int  # of one task, all in one group
+    # Whether the weights are transformed once for all tasks. Otherwise each task transforms its
+    # own, `inputs` at a time, so that they never leave the cache.
+    shares_weights: bool
+    inputs: int
+
+    @property
+    def tasks(self) -> list[int]:
+        splits = ceil_div(self.tile.group_panels, self.panels)
+        return [math.prod(self.tiling.blocks), self.tile.groups, splits]
+
+    @property
+    def together(self) -> int:
+        """The panels that are finished together."""
+        most = ceil_div(_TOGETHER, self.tile.width)
+        return max(n for n in range(1, most + 1) if self.panels % n == 0)
+
+    @property
+    def rows(self) -> int:
+        """Those of a block, filled up to whole register tiles."""
+        return ceil_div(self.tiling.rows, self.tile.rows) * self.tile.rows
+
+    @property
+    def cycles(self) -> float:
+        tiling, tile = self.tiling, self.tile
+        vectors = self.panels * len(tile.starts)
+        weights = tiling.points * tiling.depth.kernel * tile.inputs * vectors
+        task = _input_cycles(tiling, tile) + weights * self.rows * _PRODUCT
+        task += tiling.points * tiling.rows * vectors * _TRANSFORM
+        task += (
+            tiling.points * self.rows * vectors * (ceil_div(tile.inputs, self.inputs) - 1) * _CARRY
+        )
+        if 4 * tiling.points * self.rows * (tile.inputs + self.together * tile.span) > _L2:
+            task *= 1.1
+        if not self.shares_weights:
+            return (task + weights * _WEIGHT_TRANSFORM) * _all_threads(math.prod(self.tasks))
+        if 4 * weights * tile.lanes > _L2:
+            task += weights * _MISS
+        transform = weights * math.prod(self.tasks[1:]) * (_WEIGHT_TRANSFORM + 2 * _MISS)
+        return task * _all_threads(math.prod(self.tasks)) + transform
+
+
+def forward(batch: int, axes: Sequence[Sliding], weight: Ref) -> Iterator[Forward]:
+    _, inputs, groups, outputs = weight.shape
+    tile = tiles.along_outputs(kernel.target(), groups, inputs, outputs)
+    widths = {tile.group_panels, *(max(n // tile.width, 1) for n in (64, 128, 256))}
+    for single in tilings(batch, axes):
+        transformed = 4 * single.points * single.depth.kernel * inputs * tile.panels * tile.width
+        chunk = even_size(inputs, _OWN_WEIGHTS // (tile.width * single.depth.kernel), 4)
+        for tiling in _blockings(single, tile.rows, (12, 24, 48, 96, 192)):
+            if 4 * tiling.points * tiling.input_frames * tiling.tiles * inputs > _MAX_BLOCK:
+                continue
+            for panels in sorted({even_size(tile.group_panels, most) for most in widths}):
+                if transformed <= _MAX_SHARED:
+                    yield Forward(tiling, tile, panels, True, inputs)
+                yield Forward(tiling, tile, panels, False, min(chunk, inputs))
+
+
+@dataclasses.dataclass(frozen=True)
+class Gradient:
+    tiling: Tiling
+    tile: Tile  # of one task's inputs and outputs
+    chunks: tuple[int, int, int]  # groups, and the splits of a group's inputs and outputs
+    parts: int
+
+    @property
+    def cycles(self) -> float:
+        tiling, tile = self.tiling, self.tile
+        vectors = tile.panels * len(tile.starts)
+        sums = tiling.points * tiling.depth.kernel * tile.inputs * vectors
+        block = _input_cycles(tiling, tile) + sums * (tiling.rows * _PRODUCT + _MISS)
+        block += tiling.points * tiling.rows * (_TRANSFORM * vectors + _POINT) * 0.75
+        back = _TRANSFORM + (_MISS if 4 * sums * tile.lanes > _L2 else 0)
+        task = ceil_div(math.prod(tiling.blocks), self.parts) * block + sums * back
+        return task * _all_threads(self.parts * math.prod(self.chunks))
+
+
+def gradient(batch: int, axes: Sequence[Sliding], weight: Ref) -> Iterator[Gradient]:
+    _, inputs, groups, outputs = weight.shape
+    target = kernel.target()
+    affordable = kernel.memory_budget() // (4 * weight.size)
+    for most_inputs, most_outputs in ((32, 64), (64, 64), (64, 128)):
+        own_inputs = min(even_size(inputs, most_inputs, target.lanes), inputs)
+        own_outputs = min(even_size(outputs, most_outputs, target.lanes), outputs)
+        tile = tiles.along_outputs(target, 1, own_inputs, own_outputs)
+        chunks = groups, ceil_div(inputs, own_inputs), ceil_div(outputs, own_outputs)
+        for single in tilings(batch, axes):
+            if 4 * single.points * single.depth.kernel * own_inputs * own_outputs > _MAX_BLOCK:
+                continue
+            for tiling in _blockings(single, 1, (64,)):
+                most_parts = min(math.prod(tiling.blocks), affordable)
+                for parts in sorted({1, kernel.part_count(math.prod(chunks), most_parts)}):
+                    yield Gradient(tiling, tile, chunks, parts)
+
+
+def _blockings(single: Tiling, multiple: int, sizes: Sequence[int]) -> list[Tiling]:
+    """Blocks of about each of `sizes` rows. More frames share more transforms of the input."""
+    found = []
+    for rows in sizes:
+        is_flat = single.depth.kernel == 1 and single.frame_tiles >= rows
+        for most_frames in (1,) if is_flat else (2, 4, 8, 16):
+            frames = even_size(single.depth.out, most_frames)
+            step = multiple // math.gcd(multiple, frames)
+            count = even_size(single.frame_tiles, max(rows // frames, 2), step)
+            count = min(count, single.frame_tiles)
+            found.append(dataclasses.replace(single, tiles=count, frames=frames))
+    return list(dict.fromkeys(found))

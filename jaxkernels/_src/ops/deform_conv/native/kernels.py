@@ -1,0 +1,165 @@
+"""Deformable convolution, a block of pixels at a time, so that the samples never leave the cache.
+
+The gradients sample again instead of keeping the samples.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+from jaxkernels._src.convolution.native import layouts, products, tiles, weight_sums
+from jaxkernels._src.convolution.native.epilogue import Epilogue
+from jaxkernels._src.convolution.native.tiles import Lanes, Tile
+from jaxkernels._src.native import copies, kernel
+from jaxkernels._src.native.control import ceil_div, even_size, loop
+from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.values import Index, index, minimum, unravel
+from jaxkernels._src.ops.deform_conv.native.sampling import Block
+from jaxkernels._src.ops.deform_conv.spec import DeformSpec
+
+# A block of pixels, and the values of theirs that should stay in L2, or at the least in L3.
+_BLOCK_PIXELS, _BLOCK_VALUES, _MAX_BLOCK_VALUES = 96, 1 << 16, 1 << 19
+# The samples of a pixel whose products are summed in registers at one go.
+_CHUNK_SAMPLES = 384
+
+
+def _rows(image: Ref) -> Ref:
+    return image.reshape(-1, image.shape[-1])
+
+
+def _inputs(spec: DeformSpec, x: Ref, fields: Sequence[Ref]) -> tuple[Ref, Ref, Ref | None]:
+    """The image, offsets and mask, as `Block` takes them."""
+    x, offset, *mask = (copies.contiguous(layouts.image(spec.conv, a)) for a in (x, *fields))
+    return x, _rows(offset), _rows(mask[0]) if mask else None
+
+
+def _block_size(spec: DeformSpec, tile: Tile, pixels: int, channels: int) -> int:
+    """Enough pixels to pay for reading the weights, while `channels` for each stay in L2."""
+    corners = 2 * 2 ** len(spec.conv.axes) * spec.offset_groups * spec.taps
+    most = min(_BLOCK_PIXELS, _BLOCK_VALUES // (channels + corners))
+    return even_size(pixels, max(most, 4 * tile.rows), tile.rows)
+
+
+def _columns(pixels: int, taps: int, channels: int) -> Ref:
+    """Private `(pixels, taps, channels)`, whose pixels do not share cache sets."""
+    rows = kernel.private(pixels, taps * channels, staggered=True)
+    return rows.view([pixels, taps, channels], [rows.strides[0], channels, 1])
+
+
+def forward(
+    spec: DeformSpec,
+    x: Ref,
+    weight: Ref,
+    fields: Sequence[Ref],
+    y: Ref,
+    bias: Ref | None,
+    slope: Ref | None,
+) -> None:
+    epilogue = Epilogue(bias, spec.conv.activation, slope)
+    conv, inputs, weight = spec.conv, _inputs(spec, x, fields), layouts.weight(spec.conv, weight)
+    tile = tiles.choose(kernel.target(), conv.groups, weight.shape[1], weight.shape[3], spec.taps)
+    weights, pixels = products.pack(tile, weight), x.shape[0] * spec.pixels
+    taps = even_size(spec.taps, _CHUNK_SAMPLES // tile.inputs)
+    size = _block_size(spec, tile, pixels, taps * conv.in_channels + conv.out_channels)
+    with copies.written_contiguously(layouts.image(conv, y)) as result:
+        for task in kernel.parallel(ceil_div(pixels, size)):
+            first, count = task * size, minimum(pixels - task * size, size)
+            block, columns = Block(spec, *inputs, size), _columns(size, taps, conv.in_channels)
+            partial = kernel.private(tile.panels, size, tile.span)
+            block.locate(first, count)
+            for start in loop(0, spec.taps, taps):
+                stop = minimum(start + taps, spec.taps)
+                is_first = taps == spec.taps or index(start).equals(0)
+                is_last = taps == spec.taps or index(stop).equals(spec.taps)
+                for i in loop(count):
+                    block.sample(i, (start, stop), 0, conv.in_channels, columns[i])
+                for panel in loop(tile.panels):
+                    source, channel = tile.place(panel)
+                    for row in loop(0, count, tile.rows):
+                        # The spare rows of the last tile compute the last pixel again.
+                        rows = [minimum(row + m, count - 1) for m in range(tile.rows)]
+                        sums = products.Sums(tile)
+                        for tap in loop(start, stop):
+                            samples = columns[:, tap - start, source]
+                            sums.add_tap([samples[i] for i in rows], weights(panel)[tap])
+                        for totals in sums.carry(partial[panel, row:], is_first, is_last):
+                            targets = (_rows(result)[first + i] for i in rows)
+                            epilogue.store(tile, totals, targets, channel)
+
+
+def weight_gradient(spec: DeformSpec, g: Ref, x: Ref, fields: Sequence[Ref], gradient: Ref) -> None:
+    conv, inputs = spec.conv, _inputs(spec, x, fields)
+    gradient = layouts.weight(conv, gradient)
+    g, pixels = _rows(copies.contiguous(layouts.image(conv, g))), x.shape[0] * spec.pixels
+    plan = weight_sums.plan(gradient, pixels)
+    tile, margin = plan.tile, kernel.target().lanes
+    # A task samples only the channels that its chunk of the gradient reads.
+    channels = min(plan.channels, conv.in_channels)
+    corners = 2 * 2 ** len(conv.axes) * spec.offset_groups
+    size = min(plan.pixels, max(_MAX_BLOCK_VALUES // (spec.taps * (channels + corners)), 8))
+    blocks = ceil_div(pixels, size)
+    for chunk in weight_sums.chunks(plan, gradient):
+        block = Block(spec, *inputs, size)
+        columns = _columns(size, spec.taps, channels + 2 * margin).shift(margin)
+        lowest = tile.place(chunk.first_panel)[0] + chunk.first_input
+        lowest = 0 if channels == conv.in_channels else minimum(lowest, conv.in_channels - channels)
+        chunk.select_taps(spec.taps, _spaced(columns.strides[1], 1))
+        pitch, offsets = columns.strides[0], _spaced(columns.strides[0], g.strides[0])
+        start, stop = (part * blocks // plan.parts for part in (chunk.part, chunk.part + 1))
+        for number in loop(start, stop):
+            first, count = number * size, minimum(pixels - number * size, size)
+            block.locate(first, count)
+            for i in loop(count):
+                block.sample(i, (0, spec.taps), lowest, channels, columns[i])
+            samples = columns.shift(chunk.first_input - lowest)
+            chunk.add_block(count, samples, g[first], pitch, offsets)
+
+
+def _spaced(first: int, second: int) -> Callable[[Index], tuple[Index, Index]]:
+    return lambda i: (i * first, i * second)
+
+
+def input_gradients(
+    spec: DeformSpec, g: Ref, x: Ref, weight: Ref, fields: Sequence[Ref], gradients: Sequence[Ref]
+) -> None:
+    """The gradients of `x` and of `fields`.
+
+    A sample may land anywhere in its image. So each task adds to a copy of one image that it owns,
+    with no atomics, and the copies are added in order.
+    """
+    conv, inputs = spec.conv, _inputs(spec, x, fields)
+    weight = layouts.transposed(layouts.weight(conv, weight))
+    tile = tiles.choose(kernel.target(), conv.groups, weight.shape[1], weight.shape[3], 1)
+    g = _rows(copies.contiguous(layouts.image(conv, g), widen=tile.along is Lanes.OUTPUTS))
+    weights, batch = products.pack(tile, weight), x.shape[0]
+    size = _block_size(spec, tile, spec.pixels, conv.in_channels + conv.out_channels)
+    affordable = max(2 * kernel.memory_budget() // (4 * x.size), 1)
+    parts = kernel.part_count(batch, min(ceil_div(spec.pixels, size), affordable))
+    with contextlib.ExitStack() as stack:
+        dx, d_offset, *d_mask = (
+            stack.enter_context(copies.written_contiguously(layouts.image(conv, gradient)))
+            for gradient in gradients
+        )
+        dx = stack.enter_context(copies.summed(dx, parts, widen=True))
+        for task in kernel.parallel(batch * parts):
+            image, part = unravel(task, [batch, parts])
+            block = Block(spec, *inputs, size)
+            changes = _columns(size + tile.rows, 1, conv.in_channels)
+            unread = kernel.private(conv.in_channels)
+            copies.clear(dx[part, image])
+            start, stop = (image * spec.pixels + p * spec.pixels // parts for p in (part, part + 1))
+            for first in loop(start, stop, size):
+                count = minimum(stop - first, size)
+                block.locate(first, count)
+                for tap in loop(spec.taps):
+                    for panel in loop(tile.panels):
+                        source, channel = tile.place(panel)
+                        for row in loop(0, count, tile.rows):
+                            sums = products.Sums(tile)
+                            rows = [first + minimum(row + m, count - 1) for m in range(tile.rows)]
+                            sums.add_tap([g[i, source] for i in rows], weights(panel)[tap])
+                            targets = (changes[row:][m] for m in range(tile.rows))
+                            Epilogue().store(tile, sums.rows(), targets, channel)
+                    for i in loop(count):
+                        block.spread(i, tap, changes[i], dx[part, image], unread)
+                for i in loop(count):
+                    block.store_gradients(i, _rows(d_offset), _rows(d_mask[0]) if d_mask else None)

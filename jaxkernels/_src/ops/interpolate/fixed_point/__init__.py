@@ -1,0 +1,1 @@
+"""Resizing of uint8 in integers, rounded after each axis, as Pillow and PyTorch do it."""

@@ -1,0 +1,49 @@
+"""Runs a GPU kernel on Pallas's Triton backend, for JAX before 0.11.2. JAX 0.12.2 has removed it.
+
+This file, and its name in `launch.py`, can go once the oldest supported JAX is 0.11.2.
+"""
+
+import importlib
+import inspect
+from typing import Any
+
+import jax
+
+from jaxkernels._src.pallas.gpu import block, interpreter
+
+_triton: Any = importlib.import_module("jax.experimental.pallas.triton")
+_CUSTOM_CALL = "__gpu$xla.gpu.triton"
+
+
+class Block(block.Block):
+    def gather(self, ref: Any, index: jax.Array, live: jax.Array) -> jax.Array:
+        values: jax.Array = _triton.load(ref.at[index], mask=live, other=ref.dtype.type(0))
+        return values
+
+    def scatter(self, ref: Any, index: jax.Array, live: jax.Array, values: jax.Array) -> None:
+        _triton.store(ref.at[index], values, mask=live)
+
+    def scatter_add(self, ref: Any, index: jax.Array, live: jax.Array, values: jax.Array) -> None:
+        _triton.atomic_add(ref, index, values, mask=live)
+
+
+def call(launch: block.Launch, *inputs: jax.Array) -> list[jax.Array]:
+    if _export_would_fail():
+        raise NotImplementedError(
+            f"{launch.name} cannot be exported: on JAX {jax.__version__} it is a Triton kernel, "
+            "which has no stable form. Use JAX 0.11.2 or later, or implementation='xla', or pass "
+            f"disabled_checks=[jax.export.DisabledSafetyCheck.custom_call({_CUSTOM_CALL!r})]"
+        )
+    parameters = _triton.CompilerParams(num_warps=8 if launch.product else 4, num_stages=1)
+    return interpreter.pallas_call(Block, launch, *inputs, compiler_params=parameters)
+
+
+def _export_would_fail() -> bool:
+    """JAX does not tell a lowering which checks `jax.export` skips, so this asks its caller."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "do_export" and "disabled_checks" in frame.f_locals:
+            checks = frame.f_locals["disabled_checks"]
+            return all(check.is_custom_call() != _CUSTOM_CALL for check in checks)
+        frame = frame.f_back
+    return False

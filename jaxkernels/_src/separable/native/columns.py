@@ -1,0 +1,138 @@
+"""The pass along a row: by vectors of channels, or by permuting the lanes of a flat row."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jaxkernels._src.native import kernel, values
+from jaxkernels._src.native.control import loop, overlapping
+from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.values import Index, Operand, Value, minimum, where
+from jaxkernels._src.separable.native.axes import Axis, Permutations, product
+from jaxkernels._src.separable.native.reductions import Reduction, Target, Term, fold_slots, groups
+
+# The taps that are written out without a loop.
+UNROLLED_TAPS = 16
+
+
+class Input(NamedTuple):
+    """A flat row of values, and of their positions if those are stored."""
+
+    arrays: Sequence[Ref]
+    # The position of its first pixel.
+    first: Index = 0
+    weight: Value | None = None
+
+    def shift(self, elements: Index) -> "Input":
+        return self._replace(arrays=[array.shift(elements) for array in self.arrays])
+
+    def unless_unused(self, zeros: Ref | None) -> "Input":
+        """A weight of 0 must keep even NaN out of a sum, so such a tap reads `zeros`."""
+        if zeros is None or self.weight is None:
+            return self
+        used = self.arrays[0].otherwise(~self.weight.equals(0.0), zeros)
+        return self._replace(arrays=[used, *self.arrays[1:]])
+
+    def term(self, reduction: Reduction, at: Index, width: int, column: Index = 0) -> Term:
+        element = [array.shift(at).load(width) for array in self.arrays]
+        if reduction.has_positions and len(element) == 1:
+            element.append(values.index(self.first + column).broadcast(width))
+        return Term(element, self.weight)
+
+
+class Output(NamedTuple):
+    """A flat row of each result, the position of its first pixel, and its part of the divisors."""
+
+    arrays: Sequence[Ref]
+    first: Index
+    divisor: Operand | None
+
+    def at(self, element: Index) -> list[Ref]:
+        return [array.shift(element) for array in self.arrays]
+
+
+def along_channels(
+    reduction: Reduction,
+    axis: Axis,
+    channels: int,
+    rows: Sequence[Input],
+    zeros: Ref | None,
+    output: Output,
+    columns: tuple[Index, Index],
+) -> None:
+    """Combines the taps of all `rows` for a range of output `columns`."""
+    width, unrolled = kernel.vector_width(channels), max(UNROLLED_TAPS // len(rows), 1)
+    for column in loop(*columns):
+
+        def pixels(slots: Sequence[Index], column: Index = column) -> list[Input]:
+            taps = [axis.tap(column, slot) for slot in slots]
+            return [
+                Input(row.arrays, row.first + cell, product(row.weight, weight))
+                .shift(cell * channels)
+                .unless_unused(zeros)
+                for row in rows
+                for cell, weight in taps
+            ]
+
+        first = pixels(range(min(axis.slots, unrolled)))
+        count = product(output.divisor, axis.count(column))
+        target = Target(output.first + column, 1, ordered=len(rows[0].arrays) == 1)
+        for c in overlapping(channels, width, unroll=4 if len(first) <= 4 else 1):
+
+            def terms(slots: Sequence[Index], c: Index = c) -> list[Term]:
+                return [pixel.term(reduction, c, width) for pixel in pixels(slots)]
+
+            known = [pixel.term(reduction, c, width) for pixel in first]
+            element = fold_slots(reduction, known, groups(axis.slots, unrolled), terms, target)
+            reduction.store(element, count, output.at(column * channels + c))
+
+
+def _picked(row: Ref, lanes: Value, span: int) -> Value:
+    width = lanes.width
+    picked = row.load(width).permute(lanes & (width - 1))
+    for start in range(width, span * width, width):
+        later = row.shift(start).load(width).permute(lanes & (width - 1))
+        picked = where(lanes >= start, later, picked)
+    return picked
+
+
+def by_permuting(
+    reduction: Reduction,
+    plan: Permutations,
+    channels: int,
+    buffers: Sequence[Ref],
+    count: Index,
+    output: Callable[[Index], Output],
+) -> None:
+    """Takes `count` rows of `buffers`, which have room to be read past their end, to `output`."""
+    starts, patterns, lanes = map(kernel.table, (plan.starts, plan.patterns, plan.lanes))
+    shifts, weights, counts = (
+        None if table is None else kernel.table(table)
+        for table in (plan.shifts, plan.weights, plan.counts)
+    )
+    slots, width, size = plan.lanes.shape[1], plan.width, output(0).arrays[0].size
+    unrolled = max(UNROLLED_TAPS // (2 * plan.span), 1)
+    for i in loop(count):
+        row = output(i)
+        for vector in loop(len(plan.starts)):
+            pattern, at = patterns[vector].load(), minimum(vector * width, size - width)
+            sources = [buffer[i].shift(starts[vector].load()) for buffer in buffers]
+
+            def terms(
+                slots: Sequence[Index], pattern: Value = pattern, sources: list[Ref] = sources
+            ) -> list[Term]:
+                found = []
+                for slot in slots:
+                    shift = shifts[pattern, slot].load() if shifts else 0
+                    picks = lanes[pattern, slot].load(width)
+                    element = [_picked(s.shift(shift), picks, plan.span) for s in sources]
+                    weight = weights[pattern, slot].load(width) if weights else None
+                    if weight is not None and plan.has_gaps:
+                        element[0] = where(weight.equals(0.0), 0.0, element[0])
+                    found.append(Term(element, weight))
+                return found
+
+            target = Target((values.iota(width) + at) // channels + row.first, 1, ordered=False)
+            first = terms(range(min(slots, unrolled)))
+            element = fold_slots(reduction, first, groups(slots, unrolled), terms, target)
+            divisor = product(row.divisor, counts[pattern].load(width) if counts else None)
+            reduction.store(element, divisor, row.at(at))

@@ -1,0 +1,190 @@
+"""Applies a tap table to each spatial axis, one output row at a time.
+
+The input rows of an output row are combined first, as flat vectors whatever the channels, into a
+buffer that stays in the cache. The columns are combined from there. Where the channels are many and
+the taps few, the buffer is not worth its while, and each output reads the image itself.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxkernels._src.native import copies, kernel, values
+from jaxkernels._src.native.control import ceil_div, loop, overlapping, pieces
+from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.values import Index, minimum, unravel
+from jaxkernels._src.separable.native import columns
+from jaxkernels._src.separable.native.axes import Axis, Permutations, product
+from jaxkernels._src.separable.native.columns import UNROLLED_TAPS, Input, Output
+from jaxkernels._src.separable.native.reductions import Reduction, Target, Term, groups
+from jaxkernels._src.separable.taps import Taps
+
+# The input rows that one sweep combines, and the buffered values that stay in L1.
+_SWEPT_ROWS, _BUFFERED_VALUES = 9, 2048
+
+
+class _Rows:
+    """The rows of a call's arrays. With channels first, each plane is an image of one channel."""
+
+    def __init__(
+        self,
+        reduction: Reduction,
+        tables: Sequence[Taps],
+        channels: int,
+        inputs: Sequence[Ref],
+        results: Sequence[Ref],
+    ) -> None:
+        *leading, last = tables
+        self.reduction, self.channels, self._last = reduction, channels, last
+        self._axes = [Axis(taps, reduction.adds) for taps in leading]
+        self.slots = math.prod(taps.slots for taps in leading)
+        self.has_gaps = any(axis.has_gaps for axis in self._axes)
+        self.size, self.out = last.size * channels, last.out * channels
+        self._height = math.prod(taps.size for taps in leading)
+        self._out_height = math.prod(taps.out for taps in leading)
+        self.dtype = inputs[0].dtype
+        self._inputs = [array.reshape(-1, self._height, self.size) for array in inputs]
+        self._results = [array.reshape(-1, self.out) for array in results]
+        self.count = self._results[0].shape[0]
+
+    def _places(self, row: Index) -> Iterator[tuple[Axis, Index]]:
+        places = unravel(row % self._out_height, [axis.out for axis in self._axes])
+        return zip(self._axes, places, strict=False)
+
+    def inputs(self, row: Index, slots: Sequence[Index]) -> list[Input]:
+        """What output `row` reads in `slots`, which run over the taps of all leading axes."""
+        found, places = [], list(self._places(row))
+        for slot in slots:
+            line: Index = 0
+            weight, choices = None, unravel(slot, [axis.slots for axis in self._axes])
+            for (axis, place), choice in zip(places, choices, strict=False):
+                cell, factor = axis.tap(place, choice)
+                line, weight = line * axis.size + cell, product(weight, factor)
+            arrays = [array[row // self._out_height, line] for array in self._inputs]
+            found.append(Input(arrays, line * self._last.size, weight))
+        return found
+
+    def output(self, row: Index) -> Output:
+        count = None
+        for axis, place in self._places(row):
+            count = product(count, axis.count(place))
+        first = row % self._out_height * self._last.out
+        return Output([array[row] for array in self._results], first, count)
+
+    def combine(self, row: Index, zeros: Ref | None, buffers: Sequence[Ref]) -> None:
+        """Combines the input rows of output `row` into `buffers`."""
+        target, width = (
+            Target(self.output(row).first, self._last.out),
+            kernel.vector_width(self.size),
+        )
+
+        def sweep(slots: Sequence[Index], is_first: bool) -> None:
+            inputs = [line.unless_unused(zeros) for line in self.inputs(row, slots)]
+            once = ((at, width) for at in overlapping(self.size, width, unroll=2))
+            for at, size in once if is_first else pieces(self.size, width):
+                column = (values.iota(size) + at) // self.channels
+                terms = [line.term(self.reduction, at, size, column) for line in inputs]
+                element = self.reduction.fold(terms, target)
+                if not is_first:
+                    earlier = [buffer[at].load(size) for buffer in buffers]
+                    element = self.reduction.fold([Term(earlier), Term(element)], target)
+                for buffer, value in zip(buffers, element, strict=True):
+                    buffer[at].store(value)
+
+        sweep(range(min(self.slots, _SWEPT_ROWS)), is_first=True)
+        for slots in groups(self.slots, _SWEPT_ROWS):
+            sweep(slots, is_first=False)
+
+
+def _zeros(needed: bool, size: int, dtype: np.dtype) -> Ref | None:
+    if not needed:
+        return None
+    zeros = kernel.private(size, dtype=dtype)
+    copies.clear(zeros)
+    return zeros
+
+
+def _direct(rows: _Rows, taps: Taps) -> None:
+    axis = Axis(taps, rows.reduction.adds)
+    segments = min(ceil_div(kernel.enough_tasks(), rows.count), taps.out)
+    least = copies.TASK_ELEMENTS * segments // (rows.out * rows.slots * taps.slots)
+    for first, last in kernel.parallel_ranges(rows.count * segments, least):
+        zeros = _zeros(rows.has_gaps or axis.has_gaps, rows.channels, rows.dtype)
+        for step in loop(first, last):
+            row, segment = unravel(step, [rows.count, segments])
+            part = segment * taps.out // segments, (segment + 1) * taps.out // segments
+            inputs, output = rows.inputs(row, range(rows.slots)), rows.output(row)
+            columns.along_channels(rows.reduction, axis, rows.channels, inputs, zeros, output, part)
+
+
+def _buffered(rows: _Rows, taps: Taps, plan: Permutations | None) -> None:
+    reduction, height = rows.reduction, max(min(_BUFFERED_VALUES // rows.size, 32), 1)
+    pitch = rows.size + (plan.span * plan.width if plan else 0)
+    pitch += -pitch % kernel.target().lanes
+    least = copies.TASK_ELEMENTS // (rows.size * rows.slots + rows.out * taps.slots)
+    for first, last in kernel.parallel_ranges(rows.count, least):
+        dtypes = [np.float32, np.int32][: 1 + reduction.has_positions]
+        buffers = [kernel.private(height, pitch, dtype=dtype) for dtype in dtypes]
+        zero_row = _zeros(rows.has_gaps, rows.size, rows.dtype)
+        for start in loop(first, last, height):
+            count = minimum(last - start, height)
+            for i in loop(count):
+                rows.combine(start + i, zero_row, [buffer[i] for buffer in buffers])
+
+            def output(i: Index, start: Index = start) -> Output:
+                return rows.output(start + i)
+
+            if plan:
+                columns.by_permuting(reduction, plan, rows.channels, buffers, count, output)
+                continue
+            axis = Axis(taps, reduction.adds)
+            zeros = _zeros(axis.has_gaps, rows.channels, buffers[0].dtype)
+            for i in loop(count):
+                row, whole = Input([buffer[i] for buffer in buffers]), (0, taps.out)
+                columns.along_channels(
+                    reduction, axis, rows.channels, [row], zeros, output(i), whole
+                )
+
+
+def _cycles(rows: _Rows, taps: Taps, plan: Permutations | None) -> dict[str, float]:
+    """For each form that can run, about the time that it takes for an output row."""
+
+    def vectors(size: int) -> int:
+        return ceil_div(size, kernel.vector_width(size))
+
+    def along_channels(slots: int) -> float:
+        return taps.out * ((vectors(rows.channels) + 1) * slots + 2)
+
+    sweeps = vectors(rows.size) * (rows.slots + 3)
+    cycles = {"buffered": sweeps + along_channels(taps.slots)}
+    if rows.slots == 1 or rows.slots * taps.slots <= UNROLLED_TAPS:
+        cycles["direct"] = along_channels(rows.slots * taps.slots)
+    if plan:
+        cycles["permuted"] = sweeps + len(plan.starts) * (taps.slots * 1.5 * plan.span + 3)
+    return cycles
+
+
+def _fastest(cycles: dict[str, float]) -> str:
+    return min(cycles, key=cycles.__getitem__)
+
+
+def apply(
+    reduction: Reduction,
+    tables: Sequence[Taps],
+    channels_first: bool,
+    inputs: Sequence[Ref],
+    results: Sequence[Ref],
+) -> None:
+    """`inputs` and `results` are images, followed by their positions where those are stored."""
+    channels, taps = 1 if channels_first else inputs[0].shape[-1], tables[-1]
+    rows = _Rows(reduction, tables, channels, inputs, results)
+    plan = None
+    if channels < kernel.target().lanes:
+        plan = Permutations.of(taps, reduction.adds, channels)
+    form = _fastest(_cycles(rows, taps, plan))
+    kernel.label(form)
+    if form == "direct":
+        _direct(rows, taps)
+    else:
+        _buffered(rows, taps, plan if form == "permuted" else None)

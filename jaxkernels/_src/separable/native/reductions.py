@@ -1,0 +1,123 @@
+"""How the taps of an output are combined: a weighted sum, a maximum, or a maximum's gradient."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar, NamedTuple
+
+from jaxkernels._src.native.control import Variable, pieces
+from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.values import Index, Operand, Value, fma, maximum, where, within
+
+# A vector of values, followed by their positions in the image if the reduction has those.
+Element = Sequence[Value]
+
+
+class Term(NamedTuple):
+    element: Element
+    weight: Value | None = None
+
+
+class Target(NamedTuple):
+    """The positions that a result stands for: `size` of them from `first`."""
+
+    first: Index
+    size: int
+    # Whether the terms come in the order of their positions.
+    ordered: bool = True
+
+
+class Reduction:
+    # Whether unused taps must read zeros. Otherwise they may repeat a used tap.
+    adds: ClassVar[bool] = False
+    has_positions: ClassVar[bool] = False
+
+    def fold(self, terms: Sequence[Term], target: Target) -> Element:
+        raise NotImplementedError
+
+    def store(self, element: Element, count: Operand | None, results: Sequence[Ref]) -> None:
+        """`count` is the divisor of a sum. For a maximum, it is 0 if the window is empty."""
+        for result, value, empty in zip(results, element, (0.0, -1), strict=False):
+            if count is not None and self.adds:
+                value /= count
+            elif isinstance(count, Value):
+                value = where(count > 0.0, value, empty)
+            result.store(value)
+
+
+class Sum(Reduction):
+    adds = True
+
+    def fold(self, terms: Sequence[Term], target: Target) -> Element:
+        ((total,), first_weight), *others = terms
+        total = total if first_weight is None else total * first_weight
+        for (value,), weight in others:
+            total = total + value if weight is None else fma(value, weight, total)
+        return [total]
+
+
+class Maximum(Reduction):
+    """NaN propagates."""
+
+    def fold(self, terms: Sequence[Term], target: Target) -> Element:
+        values = [term.element[0] for term in terms]
+        return [functools.reduce(lambda a, b: where(b.is_nan(), b, maximum(b, a)), values)]
+
+
+class Argmax(Reduction):
+    """The maximum and the position of the first element that equals it. NaN is the largest."""
+
+    has_positions = True
+
+    def fold(self, terms: Sequence[Term], target: Target) -> Element:
+        (best, at), *others = (term.element for term in terms)
+        for value, position in others:
+            wins = ~(value <= best) & ~best.is_nan()
+            if not target.ordered:
+                wins |= (position < at) & (value.is_nan() | (value >= best))
+            best, at = where(wins, value, best), where(wins, position, at)
+        return [best, at]
+
+
+class Route(Reduction):
+    """The gradient of a maximum: the sum of the cotangents whose argmax lies in the target.
+
+    That can be done for rows and then for columns, because the windows of one column have the
+    same argmax if theirs lie in the same row.
+    """
+
+    adds = has_positions = True
+
+    def fold(self, terms: Sequence[Term], target: Target) -> Element:
+        def in_target(position: Value) -> Value:
+            if target.size == 1:
+                return position.equals(target.first)
+            return within(position - target.first, target.size)
+
+        (total, at), *others = (term.element for term in terms)
+        total = where(in_target(at), total, 0.0)
+        for value, position in others:
+            total = where(in_target(position), total + value, total)
+            at = where(in_target(position), position, at)
+        return [total, at]
+
+
+def groups(slots: int, size: int) -> Iterator[list[Index]]:
+    """The slots after the first `size`, in groups of `size`, as a machine loop."""
+    for start, count in pieces(max(slots - size, 0), size):
+        yield [start + (size + i) for i in range(count)]
+
+
+def fold_slots(
+    reduction: Reduction,
+    first: Sequence[Term],
+    later: Iterator[list[Index]],
+    terms: Callable[[Sequence[Index]], Sequence[Term]],
+    target: Target,
+) -> Element:
+    """Folds the terms `first`, and then the `terms` of each group of slots in `later`."""
+    totals = [Variable(value) for value in reduction.fold(first, target)]
+    for slots in later:
+        parts = [total.value for total in totals], reduction.fold(terms(slots), target)
+        for total, value in zip(totals, reduction.fold([*map(Term, parts)], target), strict=True):
+            total.value = value
+    return [total.value for total in totals]

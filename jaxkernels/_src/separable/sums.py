@@ -1,0 +1,35 @@
+"""Applies a tap table to each of several axes, with gathers or with matrix products."""
+
+import functools
+from collections.abc import Mapping
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+
+from jaxkernels._src import autodiff, dispatch
+from jaxkernels._src.separable import gathers, products
+from jaxkernels._src.separable.formula import Table
+
+Tables = Mapping[int, Table]
+
+
+def apply(x: jax.Array, tables: Tables) -> jax.Array:
+    """Applies each table along its axis. Sums are float32 or wider, and are rounded once."""
+    # Shrinking first keeps the arrays in between small.
+    ordered = sorted(tables.items(), key=lambda item: (item[1].out / item[1].size, item[0]))
+    tables = {axis: table for axis, table in ordered if not table.is_identity}
+    if not tables:
+        return x
+
+    def run(transposed: bool, x: jax.Array) -> jax.Array:
+        def on(form: ModuleType, x: jax.Array) -> jax.Array:
+            y: jax.Array = (form.transpose if transposed else form.apply)(x, tables)
+            return y.astype(x.dtype)
+
+        tpu, default = (functools.partial(on, form) for form in (products, gathers))
+        return dispatch.by_platform(x, tpu=tpu, default=default)
+
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return run(False, x)
+    return autodiff.linear(functools.partial(run, False), functools.partial(run, True), x)

@@ -1,0 +1,33 @@
+"""Resizes with a front end's own tap tables, on the backends of `jaxkernels.interpolate`."""
+
+import functools
+from collections.abc import Mapping
+
+import jax
+
+from jaxkernels._src import arguments, data_format, dispatch, separable
+from jaxkernels._src.native.operator import Kernels
+from jaxkernels._src.separable import filters
+from jaxkernels._src.separable.native import limits
+from jaxkernels._src.separable.taps import Taps
+
+
+def apply(name: str, x: jax.Array, tables: Mapping[int, Taps]) -> jax.Array:
+    """Applies each table along its axis of `x`. Any axes may have one."""
+    tables = {axis: taps for axis, taps in tables.items() if not taps.is_identity}
+    on_xla = functools.partial(separable.apply, tables=tables)
+    channels_first = 1 not in tables
+    axes = data_format.spatial_axes(x.ndim, channels_first)
+    is_image = len(axes) <= arguments.MAX_RANK and tables.keys() <= set(axes)
+    if not tables or not is_image or not all(type(n) is int and n for n in x.shape[1:]):
+        return on_xla(x)
+    every = tuple(tables.get(axis) or filters.identity(x.shape[axis]) for axis in axes)
+    shape = data_format.resized(x.shape, [taps.out for taps in every], channels_first)
+    implementation = dispatch.parse_implementation(name, None, "native")
+    module = f"{separable.__name__}.native.sums"
+    return Kernels(name, implementation, module, (every, channels_first)).linear(
+        on_xla,
+        jax.ShapeDtypeStruct(shape, x.dtype),
+        x,
+        refusal=limits.refusal(x, [(taps.size, taps.out, taps.slots) for taps in every]),
+    )

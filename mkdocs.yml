@@ -1,0 +1,73 @@
+# `./run docs` builds the site. Paths start at the repository's root: see docs/site_files.py.
+site_name: jaxkernels
+site_description: Fast, exact vision operators for JAX.
+strict: true
+use_directory_urls: false  # So that the built pages open without a server.
+hooks: [docs/site_files.py]
+watch: [jaxkernels, README.md, WORKSPACE-notes.md]
+
+nav:
+  - Home: README.md
+  - Using it:
+      - docs/operators.md
+      - docs/sampling.md
+      - docs/detection.md
+      - docs/preprocessing.md
+      - docs/flax.md
+      - docs/odd-input.md
+      - docs/sharding.md
+      - docs/models.md
+  - Porting:
+      - docs/porting.md
+      - docs/paddle-lite-and-mnn.md
+  - Speed:
+      - docs/performance.md
+      - docs/results.md
+      - docs/native.md
+      - docs/gpu.md
+      - docs/tpu.md
+      - docs/bench.md
+      - docs/profiling.md
+  - API reference:
+      - docs/api/index.md
+      - docs/api/nnx.md
+      - docs/api/torch.md
+      - docs/api/onnx.md
+      - docs/api/pillow.md
+      - docs/api/paddle_lite.md
+      - docs/api/mnn.md
+      - docs/api/layout.md
+  - Contributing: WORKSPACE-notes.md
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, toc.follow]
+extra_css: [docs/site.css]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
+            docstring_section_style: list
+            line_length: 88
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_toc_entry: false
+            show_signature_annotations: true
+            show_source: false

@@ -1,0 +1,287 @@
+"""The layer that writes and runs native kernels, and the choice between a kernel and XLA."""
+
+import concurrent.futures
+import ctypes
+import dataclasses
+import functools
+import os
+import pathlib
+import re
+import subprocess
+import sys
+import tempfile
+import textwrap
+from collections.abc import Callable
+
+import forms
+import jax
+import jax.numpy as jnp
+import numpy as np
+import support
+from absl.testing import absltest, parameterized
+from native_support import kernels, kernels_of
+
+import jaxkernels as jk
+from jaxkernels._src.native import abi, kernel, primitive, target, values
+from jaxkernels._src.native.control import loop
+
+_test_p = primitive.define("test_kernel")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kernel:
+    write: Callable
+    result: jax.ShapeDtypeStruct
+    name, implementation = "test", "native"
+
+    def results(self, *arrays):
+        return [self.result]
+
+
+def _run(write, shape, dtype, *arrays):
+    operation = _Kernel(write, jax.ShapeDtypeStruct(shape, dtype))
+    return np.asarray(_test_p.bind(*arrays, operation=operation, depth=0)[0])
+
+
+class AbiTest(absltest.TestCase):
+    def setUp(self):
+        super().setUp()
+        text = (pathlib.Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text()
+        self.header = re.sub(r"//.*", "", text)
+        # Later headers have other names for these.
+        for later, first in {
+            "InternalExtension": "Extension_Base",
+            "Error_GetDetails": "Error_GetMessage",
+            "InvokeContext": "ExecutionContext",
+        }.items():
+            self.header = self.header.replace(later, first)
+
+    def test_structures_start_as_those_of_the_header(self):
+        known = [value for value in vars(abi).values() if isinstance(value, type(ctypes.Structure))]
+        self.assertGreater(len(known), 10)
+        for structure in known:
+            body = re.search(rf"struct {structure.__name__} {{(.*?)}}", self.header, re.S)[1]
+            body = re.sub(r"_XLA_FFI_API_STRUCT_FIELD\((\w+)\)", r"void* \1", body)
+            declared = [re.fullmatch(r"(.*?)(\w+)", line.strip(), re.S) for line in body.split(";")]
+            for (name, kind), field in zip(structure._fields_, declared, strict=False):
+                with self.subTest(f"{structure.__name__}.{name}"):
+                    self.assertEqual(name, field[2])
+                    if issubclass(kind, ctypes.Structure):
+                        self.assertEqual(kind.__name__, field[1].strip())
+                    else:
+                        is_wide = re.search(r"\*|size_t|int64_t", field[1])
+                        self.assertEqual(ctypes.sizeof(kind), 8 if is_wide else 4)
+
+    def test_constants_are_those_of_the_header(self):
+        def number(name):
+            return int(re.search(rf"{name}\s+=?\s*(\d+)", self.header)[1])
+
+        self.assertEqual(abi.METADATA_EXTENSION, number("XLA_FFI_Extension_Metadata"))
+        self.assertEqual(abi.INTERNAL_ERROR, number("XLA_FFI_Error_Code_INTERNAL"))
+        self.assertEqual(abi.VERSION[0], number("XLA_FFI_API_MAJOR"))
+        self.assertLessEqual(abi.VERSION[1], number("XLA_FFI_API_MINOR"))
+
+
+class WritingTest(support.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(forms.native())
+
+    @parameterized.parameters("load", "store", "gather", "scratch")
+    def test_the_checked_build_traps_an_access_outside_an_array(self, access):
+        def write(at, x, y):
+            for _ in kernel.parallel(1):
+                y.store(values.zeros(8))
+                if access == "load":
+                    y.store(x[at.load()].load(8))
+                elif access == "store":
+                    y[at.load()].store(x.load(8))
+                elif access == "gather":
+                    y.store(x.gather(values.iota(8) + at.load()))
+                else:
+                    kernel.private(8)[at.load()].store(x.load(8))
+
+        x = np.ones(8, np.float32)
+        _run(write, (8,), np.float32, np.int32([0]), x)
+        for at in (-1, 1):
+            with self.assertRaisesRegex(Exception, "went outside one of its arrays"):
+                _run(write, (8,), np.float32, np.int32([at]), x)
+
+    @parameterized.product(dtype=("bfloat16", "float16"), width=(1, 8))
+    def test_half_types_are_rounded_to_nearest_even(self, dtype, width):
+        def copy(x, y):
+            for _ in kernel.parallel(1):
+                for i in loop(0, x.size, width):
+                    y[i].store(x[i].load(width))
+
+        every = np.arange(1 << 16, dtype=np.uint16).view(jnp.dtype(dtype))
+        with np.errstate(all="ignore"):
+            exact = every.astype(np.float32)
+            ties = (exact / 2 + np.roll(exact, 1) / 2).astype(np.float32)
+            x = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, 2 * ties)])
+            expected = x.astype(every.dtype).astype(np.float32)
+        np.testing.assert_array_equal(_run(copy, exact.shape, np.float32, every), exact)
+        np.testing.assert_array_equal(_run(copy, x.shape, dtype, x).astype(np.float32), expected)
+
+    def test_a_stage_sees_all_of_the_one_before(self):
+        def write(x, y):
+            doubled = kernel.shared(x.size)
+            for i in kernel.parallel(x.size):
+                doubled[i].store(x[i].load() * 2.0)
+            for i in kernel.parallel(x.size):
+                y[i].store(doubled[x.size - 1 - i].load())
+
+        for seed in range(20):
+            x = support.random((5000,), seed=seed)
+            np.testing.assert_array_equal(_run(write, x.shape, x.dtype, x), 2 * x[::-1])
+
+
+_X, _WEIGHT = support.random((4, 24, 24, 32)), support.random((3, 3, 32, 32), seed=1)
+
+
+def _convolve(x, weight=_WEIGHT, **options):
+    return jk.conv2d(x, weight, padding=1, **options)
+
+
+def _loss(weight, x):
+    return (_convolve(x, weight) ** 2).sum()
+
+
+@absltest.skipUnless(target.is_tested(), "Here, None does not choose the native kernels.")
+class ChoiceTest(support.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(jax.default_device(jax.devices("cpu")[0]))
+
+    def test_none_takes_a_kernel_unless_the_call_is_tiny(self):
+        self.assertLen(kernels_of(_convolve, _X), 1)
+        self.assertEmpty(kernels_of(functools.partial(_convolve, implementation="XLA"), _X))
+        self.assertEmpty(kernels_of(_convolve, _X[:1, :2, :2]))
+        self.assertLen(
+            kernels_of(functools.partial(_convolve, implementation="native"), _X[:1, :2]), 1
+        )
+
+    def _lowerings(self):
+        mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("d",))
+        symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 24, 24, 32"), np.float32)
+
+        def in_float64(function):
+            with jax.enable_x64(True):
+                return function.lower(support.widen(_X)).as_text()
+
+        return {
+            "exported": lambda f: jax.export.export(f)(_X).mlir_module(),
+            "symbolic": lambda f: jax.export.export(f)(symbolic).mlir_module(),
+            "partitioned": lambda f: f.lower(
+                jax.device_put(_X, jax.NamedSharding(mesh, jax.P("d")))
+            ).as_text(),
+            "float64": in_float64,
+            "needs a CPU": lambda f: f.trace(_X).lower(lowering_platforms=("tpu",)).as_text(),
+        }
+
+    @parameterized.parameters("exported", "symbolic", "partitioned", "float64", "needs a CPU")
+    def test_none_gives_way_to_xla_where_native_is_refused(self, reason):
+        lower = self._lowerings()[reason]
+        self.assertNotIn("jaxkernels_native", lower(jax.jit(_convolve)))
+        with self.assertRaisesRegex(NotImplementedError, f"conv2d.*'native'.*{reason}"):
+            lower(jax.jit(functools.partial(_convolve, implementation="native")))
+
+    def test_shard_map_runs_a_kernel_on_each_device(self):
+        mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("d",))
+        sharded = jax.shard_map(_convolve, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
+        self.assertLen(kernels_of(sharded, _X), 1)
+        support.assert_close(jax.jit(sharded)(_X), _convolve(_X))
+
+    def test_vmap_joins_the_batch(self):
+        def code(function, x):
+            return re.findall(r"key = \d+", jax.jit(function).lower(x).as_text())
+
+        mapped = jax.vmap(jax.vmap(_convolve), 1, 1)
+        x = _X.reshape(2, 2, 1, 24, 24, 32)
+        self.assertEqual(code(mapped, x), code(_convolve, _X))
+        support.assert_close(mapped(x), _convolve(_X).reshape(x.shape))
+
+    def test_gradients_of_each_example_and_of_each_weight(self):
+        weights, x = np.stack([_WEIGHT, _WEIGHT[::-1]]), _X[:, None]
+        mapped = jax.jit(jax.vmap(jax.vmap(jax.grad(_loss), (None, 0)), (0, None)))
+        self.assertLen(kernels(mapped.lower(weights, x)), 2)
+        one = jax.jit(jax.grad(_loss))
+        support.assert_close(mapped(weights, x), [[one(w, image) for image in x] for w in weights])
+
+    def test_every_run_from_every_thread_gives_the_same_bits(self):
+        offset = support.random((4, 24, 24, 18), scale=3)
+
+        def loss(x, offset, weight):
+            return _loss(weight, jk.deform_conv2d(x, offset, weight, padding=1))
+
+        step = jax.jit(jax.grad(loss, (0, 1, 2)))
+
+        def bits(_):
+            return b"".join(np.asarray(array).tobytes() for array in step(_X, offset, _WEIGHT))
+
+        with concurrent.futures.ThreadPoolExecutor(8) as pool:
+            self.assertLen({bits(0), *pool.map(bits, range(32))}, 1)
+
+
+_PROLOGUE = """
+import hashlib, os, pickle, sys
+import jax, numpy as np
+import jaxkernels as jk
+from jax.experimental import serialize_executable
+
+folder = sys.argv[1]
+jax.config.update("jax_compilation_cache_dir", folder)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+rng = np.random.default_rng(0)
+x, weight = (rng.standard_normal(s, np.float32) for s in [(4, 24, 24, 32), (3, 3, 32, 32)])
+step = jax.jit(jax.grad(lambda weight, x: (jk.conv2d(x, weight, padding=1) ** 2).sum()))
+def show(y):
+    print(hashlib.sha256(np.asarray(y)).hexdigest())
+"""
+
+
+@absltest.skipUnless(target.is_tested(), "Here, None does not choose the native kernels.")
+class ProcessTest(absltest.TestCase):
+    def run_script(self, folder, script, **environment):
+        command = [sys.executable, "-c", _PROLOGUE + textwrap.dedent(script), folder]
+        environment = os.environ | {"JAX_PLATFORMS": "cpu"} | environment
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        return done.stdout.split()
+
+    def test_a_stored_program_runs_in_another_process_on_any_number_of_threads(self):
+        folder = self.enter_context(tempfile.TemporaryDirectory())
+        store = """
+            compiled = step.lower(weight, x).compile()
+            assert "jaxkernels_native" in compiled.as_text()
+            with open(f"{folder}/step", "wb") as file:
+                pickle.dump(serialize_executable.serialize(compiled), file)
+            show(compiled(weight, x))
+        """
+        load = """
+            assert "llvmlite" not in sys.modules
+            with open(f"{folder}/step", "rb") as file:
+                show(serialize_executable.deserialize_and_load(*pickle.load(file))(weight, x))
+            events = []
+            jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+            show(step(weight, x))
+            assert "/jax/compilation_cache/cache_hits" in events
+        """
+        (expected,) = self.run_script(folder, store)
+        # XLA sizes its pool by this variable.
+        for threads in ("1", "13"):
+            self.assertEqual(self.run_script(folder, load, NPROC=threads), [expected] * 2)
+
+    def test_the_environment_changes_what_none_prefers(self):
+        folder = self.enter_context(tempfile.TemporaryDirectory())
+        script = """
+            for images in (x, x[:1, :2, :2]):
+                print("jaxkernels_native" in step.lower(weight, images).as_text())
+        """
+        for name, expected in (("xla", "False"), ("native", "True")):
+            found = self.run_script(folder, script, JAXKERNELS_IMPLEMENTATION=name)
+            self.assertEqual(found, [expected] * 2)
+
+
+if __name__ == "__main__":
+    absltest.main()

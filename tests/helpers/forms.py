@@ -1,0 +1,146 @@
+"""Forces an operator into one of its forms. No other test file knows how forms are chosen.
+
+Left alone, the small inputs of a test would reach only the form that compiles fastest.
+"""
+
+import contextlib
+import functools
+from unittest import mock
+
+import jax
+
+from jaxkernels._src import dispatch
+from jaxkernels._src.native import launch, target
+from jaxkernels._src.ops.conv import products
+from jaxkernels._src.ops.conv.native import kernels
+from jaxkernels._src.ops.interpolate import xla as resize
+from jaxkernels._src.sampler import blocks
+from jaxkernels._src.separable import products as banded
+from jaxkernels._src.separable.native import kernels as rows
+
+# Part of every jit's cache key, so that a trace of one form is never reused for another.
+_form = jax.make_user_context(None)
+
+# Those of AVX-512, AVX2 and NEON. LLVM compiles each for any processor. The threads are those that
+# the work is planned for, whatever the size of XLA's pool.
+TARGETS = {
+    16: target.Target(lanes=16, registers=32, threads=7, checked=True),
+    8: target.Target(lanes=8, registers=16, threads=2, checked=True),
+    4: target.Target(lanes=4, registers=32, threads=3, checked=True),
+}
+
+
+@contextlib.contextmanager
+def portable(platform="gpu"):
+    """What a GPU or a TPU runs, on the default device."""
+
+    def take(*arrays, default, **forms):
+        return (default if dispatch._any_empty(arrays) else forms.get(platform, default))(*arrays)
+
+    with _form(platform), mock.patch.object(dispatch, "by_platform", take):
+        yield
+
+
+@contextlib.contextmanager
+def long_axes(platform, computed):
+    """`portable`, as for a very long axis, whose taps may be `computed` by the program."""
+    with (
+        portable(platform),
+        _form(("long_axes", platform, computed)),
+        mock.patch.object(resize, "_MAX_TABLE_ENTRIES", 0 if computed else 1 << 30),
+        mock.patch.object(banded, "_MAX_ENTRIES", 24),
+        mock.patch.object(banded, "_MAX_SLICES", 1),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _on_cpu(name, implementation):
+    with (
+        _form(name),
+        jax.default_device(jax.devices("cpu")[0]),
+        mock.patch.object(dispatch, "preferred_implementation", lambda: implementation),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def cpu():
+    """What XLA runs on a CPU for large inputs."""
+    with _on_cpu("cpu", "xla"), mock.patch.object(products, "_FEW_PRODUCTS", 0):
+        yield
+
+
+@contextlib.contextmanager
+def tiny_blocks():
+    """The same, looping over several blocks of which the last overlaps."""
+    with (
+        cpu(),
+        _form("tiny_blocks"),
+        mock.patch.object(blocks, "_size", lambda queries, *_: queries * 2 // 5 + 1),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def native(lanes=8):
+    """The native kernels at any size, in their checked build."""
+    with (
+        _on_cpu(("native", lanes), "native"),
+        mock.patch.object(target, "current", lambda: TARGETS[lanes]),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def winograd(lanes, suits):
+    """`native`, with the fastest Winograd plan that `suits`, however small the call."""
+
+    def choose(plans, _):
+        return min(filter(suits, plans), key=lambda plan: plan.cycles, default=None)
+
+    with (
+        native(lanes),
+        _form((lanes, suits)),
+        mock.patch.object(kernels, "_fastest", choose),
+        mock.patch.object(launch, "_prepare", launch._prepare.__wrapped__),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def separable(lanes, form):
+    """`native`, with pools and resizes `"direct"`, `"buffered"` or `"permuted"` where that runs."""
+    with (
+        native(lanes),
+        _form((lanes, form)),
+        mock.patch.object(rows, "_fastest", lambda forms: form if form in forms else "buffered"),
+        mock.patch.object(launch, "_prepare", launch._prepare.__wrapped__),
+    ):
+        yield
+
+
+_BY_NAME = {
+    "automatic": contextlib.nullcontext,
+    "portable": portable,
+    "tpu": functools.partial(portable, "tpu"),
+    "computed_taps": functools.partial(long_axes, "gpu", computed=True),
+    "tpu_computed_taps": functools.partial(long_axes, "tpu", computed=True),
+    "tpu_banded": functools.partial(long_axes, "tpu", computed=False),
+    "cpu": cpu,
+    "tiny_blocks": tiny_blocks,
+    "native": native,
+    "native16": functools.partial(native, 16),
+    "native4": functools.partial(native, 4),
+}
+# The XLA forms of most operators, those of the operators that sample, and the native ones.
+PLAIN = ("portable", "cpu")
+BLOCKED = (*PLAIN, "tiny_blocks")
+# Those of the operators that apply tap tables.
+TABLES = ("cpu", "tpu", "tpu_banded")
+NATIVE = ("native", "native16", "native4")
+
+
+def use(name):
+    """The context manager of the form called `name`; `"automatic"` forces nothing."""
+    return _BY_NAME[name]()

@@ -1,0 +1,49 @@
+"""The tests that `./run test` runs by default: every operator, on every implementation."""
+
+import collections
+
+ALL = None
+# The start of a test's name, and how many of each such test's cases run.
+CASES = {
+    # XLA, against stored results of PyTorch and torchvision, and against the reference.
+    "ops/golden_test.py::GoldenTest::test_kernel": ALL,
+    "contracts/transformations_test.py::TransformationsTest::test_vmap_of_each_argument": ALL,
+    "ops/nms_test.py::TorchvisionTest": 2,
+    # The native kernels.
+    "contracts/property_test.py::NativeTest": ALL,
+    "backends/native_conv_test.py::GuardTest": ALL,
+    # The Pallas kernels, in their interpreters and on a GPU or TPU if there is one.
+    "backends/gpu_access_test.py": 1,
+    **{
+        f"backends/{file}_test.py::{kind}{test}": 1
+        for kind in ("Interpreted", "Real")
+        for file, test in (
+            ("pallas_gpu", "DeformConvTest::test_values_and_gradients"),
+            ("pallas_gpu", "PoolTest::test_max_values_and_gradients"),
+            ("pallas_gpu", "PoolTest::test_average_values_and_gradients"),
+            ("gpu_sampler", "SamplerTest::test_pytorch"),
+            ("gpu_sampler", "SamplerTest::test_deformable_attention"),
+            ("gpu_sampler", "SamplerTest::test_a_pyramid_against_torchvision"),
+        )
+    },
+    "backends/pallas_tpu_test.py::CheckedDeformConvTest::test_an_image_of_one_pixel": 1,
+    "backends/pallas_tpu_test.py::RealDeformConvTest::test_values_and_gradients": 1,
+    # The front ends.
+    "compat/porting_test.py": ALL,
+}
+LEFT_OUT = (
+    "This was the quick check. For time, it left out most options, types and transformations, "
+    "sharding, the examples and the docs: --all runs them."
+)
+
+
+def select(items):
+    """Those of pytest's `items` that `CASES` names."""
+    chosen, seen = [], collections.Counter()
+    for item in items:
+        for start, most in CASES.items():
+            if item.nodeid.startswith(f"tests/{start}"):
+                test = start, item.nodeid.rstrip("0123456789")
+                seen[test] += 1
+                chosen += [item] * (most is ALL or seen[test] <= most)
+    return chosen

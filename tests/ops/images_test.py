@@ -1,0 +1,162 @@
+"""What preprocessing needs: integer images, Lanczos and area, a fill value, and exact warps."""
+
+import functools
+
+import detection_cases as cases
+import forms
+import jax
+import jax.numpy as jnp
+import numpy as np
+import support
+from absl.testing import absltest, parameterized
+
+import jaxkernels as jk
+
+_RESIZES = (jk.interpolate, jk.reference.interpolate)
+_SAMPLERS = (jk.grid_sample, jk.reference.grid_sample)
+_GRID = support.random((2, 6, 5, 2))
+
+
+def _assert_rounded(actual, exact):
+    """`actual` is the nearest byte, except where float32 cannot tell which that is."""
+    assert actual.dtype == np.uint8
+    np.testing.assert_allclose(actual, exact.clip(0, 255), rtol=0, atol=0.5 + 1e-3)
+
+
+class InterpolateTest(support.TestCase):
+    def test_linear_doubling_of_bytes(self):
+        for resize in _RESIZES:
+            y = resize(support.row([0, 100], "uint8"), scale=(2,), method="linear")
+            self.assertEqual(y.ravel().tolist(), [0, 25, 75, 100])
+
+    @parameterized.parameters("linear", "cubic", "lanczos", "area")
+    def test_bytes_are_rounded_and_clipped_once(self, method):
+        x, options = cases.picture((1, 9, 14, 3)), {"size": (13, 6), "method": method}
+        exact = jk.reference.interpolate(support.widen(x), **options)
+        _assert_rounded(jk.interpolate(x, **options), exact)
+        _assert_rounded(jk.reference.interpolate(x, **options).astype(np.uint8), exact)
+
+    def test_antialiased_lanczos_is_pillows(self):
+        x = cases.picture((9, 14)).astype(np.float32)[..., None]
+        for resize in _RESIZES:
+            y = resize(x, (12, 5), method="lanczos", antialias=True)
+            support.assert_close(y[..., 0], cases.golden("pillow_floats")[1], "float32")
+
+    def test_area_is_the_mean_of_a_finer_image(self):
+        x = support.random((1, 7, 3, 2))
+        finer = support.widen(x).repeat(3, axis=1).repeat(8, axis=2)
+        expected = finer.reshape(1, 3, 7, 8, 3, 2).mean(axis=(2, 4))
+        for resize in _RESIZES:
+            support.assert_close(resize(x, (3, 8), method="area"), expected, "float32")
+
+    @parameterized.parameters(
+        {"method": "area", "scale": (0.3, 2.718)},
+        {"method": "area", "size": (1, 5), "antialias": True},
+        {"method": "lanczos", "size": (4, 9), "coordinates": "align_corners"},
+    )
+    def test_values_and_gradients(self, **options):
+        functions = (functools.partial(resize, **options) for resize in _RESIZES)
+        self.assert_matches(*functions, {"x": support.random((1, 11, 5, 2))})
+
+    @parameterized.parameters(
+        ("computed_taps", {"method": "area", "size": (4, 12)}),
+        ("computed_taps", {"method": "lanczos", "size": (22, 3)}),
+        ("tpu_computed_taps", {"method": "lanczos", "size": (3, 5), "antialias": True}),
+    )
+    def test_as_on_a_very_long_axis(self, form, options):
+        x = support.random((1, 11, 5, 2))
+        with forms.use(form):
+            support.assert_close(*(resize(x, **options) for resize in _RESIZES))
+
+    def test_area_refuses_other_coordinates(self):
+        options = {"method": "area", "coordinates": "align_corners"}
+        self.assert_refused(ValueError, "half_pixel", _RESIZES, np.ones((4, 1)), (2,), **options)
+
+
+class GridSampleTest(support.TestCase):
+    @parameterized.parameters(("linear", 0), ("cubic", (124, 116, 104)))
+    def test_bytes_are_rounded_and_clipped_once(self, method, fill):
+        x, options = cases.picture((2, 5, 4, 3)), {"method": method, "fill": fill}
+        exact = jk.reference.grid_sample(support.widen(x), _GRID, **options)
+        _assert_rounded(jk.grid_sample(x, _GRID, **options), exact)
+
+    @parameterized.parameters(
+        ("uint8", 255, "channels_last"),
+        ("int16", 0, "channels_last"),
+        ("int32", -100, "channels_first"),
+        ("uint64", 2**64 - 1, "channels_last"),
+    )
+    def test_nearest_copies_every_bit_of_a_label(self, dtype, fill, data_format):
+        self.enable(dtype)
+        labels = support.image_in(data_format, support.random((2, 5, 4, 3), dtype))
+        options = {"method": "nearest", "data_format": data_format}
+        places = np.arange(labels.size, dtype=np.float32).reshape(labels.shape)
+        sources = jk.reference.grid_sample(places, _GRID, fill=-1, **options).astype(int)
+        expected = np.append(labels, np.array(fill, dtype))[sources]
+        y = jk.grid_sample(labels, _GRID, fill=fill, **options)
+        np.testing.assert_array_equal(y, expected, strict=True)
+
+    @parameterized.parameters(("linear", False, 2), ("cubic", True, 2), ("nearest", False, 3))
+    def test_fill_is_a_border_of_that_value(self, method, align_corners, rank):
+        x, fill = support.random((1, *(4,) * rank, 2)), np.float32([3, -0.5])
+        arrays = {"x": x, "grid": support.random((1, *(4,) * rank, rank)), "fill": fill}
+        options = {"method": method, "align_corners": align_corners}
+        ours, reference = (functools.partial(sample, **options) for sample in _SAMPLERS)
+        self.assert_matches(ours, reference, arrays)
+        shifted = reference(support.widen(x) - fill, arrays["grid"]) + fill
+        support.assert_close(reference(**arrays), shifted)
+
+    @parameterized.parameters("linear", "cubic")
+    def test_fill_is_exact_outside_and_absent_inside(self, method):
+        x = support.random((1, 8, 8, 1))
+        grid = np.float32([[[[0.13, -0.21], [1.9, 0.37], [np.nan, 0], [0.3, -np.inf]]]])
+        plain = jk.grid_sample(x, grid, method=method)
+        for fill in (1e30, np.nan, -np.inf):
+            y = jk.grid_sample(x, grid, method=method, fill=fill)
+            np.testing.assert_array_equal(y.ravel(), np.float32([plain[0, 0, 0, 0], *[fill] * 3]))
+
+    def test_a_fill_of_zero_costs_nothing(self):
+        sample = functools.partial(jk.grid_sample, support.random((2, 3, 3, 2)), _GRID)
+        self.assert_traced_once(sample, {}, {"fill": 0.0}, {"fill": [0, 0]})
+
+    @parameterized.parameters(
+        (TypeError, "only nearest", "int32", {}),
+        (ValueError, "fit x's type", "uint8", {"fill": -1}),
+        (ValueError, "must be whole", "uint8", {"fill": 0.5}),
+        (ValueError, "each of x's 2 channels", "float32", {"fill": (1, 2, 3)}),
+        (ValueError, "boundary='zeros'", "float32", {"fill": 1, "boundary": "border"}),
+    )
+    def test_refusals(self, error, pattern, dtype, options):
+        self.assert_refused(
+            error, pattern, _SAMPLERS, np.ones((2, 3, 3, 2), dtype), _GRID, **options
+        )
+
+
+class GridsTest(support.TestCase):
+    def test_a_bfloat16_identity_returns_the_image_through_a_float32_grid(self):
+        x, theta = support.row(np.arange(1024) % 2, rank=2), jnp.eye(2, 3, dtype="bfloat16")[None]
+        grid = jk.affine_grid(theta, (1, 1024), dtype=jnp.float32)
+        np.testing.assert_array_equal(jk.grid_sample(x, grid), x)
+        self.assertEqual(jax.eval_shape(lambda: jk.affine_grid(theta, (1, 4))).dtype, jnp.bfloat16)
+        self.assertIn("Warning", jk.affine_grid.__doc__)
+
+    def test_a_homography_sends_the_corners_where_it_was_solved_to(self):
+        # Solved by hand for the trapezium below, up to a factor.
+        matrix = -3 * np.float32([[2, 0, 0], [0, 3, 1], [0, 1, 3]])
+        corners = [[[-1, -1], [1, -1]], [[-0.5, 1], [0.5, 1]]]
+        for make in (jk.perspective_grid, jk.reference.perspective_grid):
+            support.assert_close(make(matrix, (2, 2), align_corners=True), corners, "float32")
+
+    def test_the_horizon_reads_the_fill(self):
+        matrix, x = np.float32([[[1, 0, 0], [0, 1, 0], [1, 0, 0]]]), np.ones((1, 3, 3, 1), "f4")
+
+        def warp(matrix):
+            return jk.grid_sample(x, jk.perspective_grid(matrix, (1, 3)), fill=7)[0, 0, 1, 0]
+
+        y, gradient = jax.value_and_grad(warp)(matrix)
+        self.assertEqual(y, 7)
+        np.testing.assert_array_equal(gradient, 0)
+
+
+if __name__ == "__main__":
+    absltest.main()
