@@ -88,6 +88,24 @@ class GridSampleTest(_Case):
             "grid_sample", {"x": x, "grid": grid}, lanes, **options, data_format=data_format
         )
 
+    @parameterized.parameters(
+        ((1, 1), 8, "float32"),
+        ((1, 2), 4, "bfloat16"),
+        ((4, 1), 8, "float16"),
+        ((2, 4), 8, "float32"),
+        ((2, 4), 16, "float32"),
+        ((2, 2, 2), 4, "float32"),
+    )
+    def test_a_corner_is_not_its_neighbour_in_memory(self, sizes, lanes, dtype):
+        # Image i has NaN at pixel i, and the last has none. Samples lie between all cells and
+        # beyond each edge, so pairs of corners straddle the ends of rows and of the image.
+        pixels = np.prod(sizes)
+        x = support.random((pixels + 1, *sizes, 1), dtype)
+        x[np.eye(pixels + 1, pixels, dtype=bool).reshape(x.shape)] = np.nan
+        axes = [(2 * np.arange(-2, size + 1) + 1.5) / size - 1 for size in sizes]
+        grid = np.stack(np.meshgrid(*axes, indexing="ij")[::-1], -1).astype(np.float32)
+        self.compare("grid_sample", {"x": x, "grid": np.stack([grid] * len(x))}, lanes)
+
     @parameterized.parameters((1, "linear"), (3, "cubic"), (40, "linear"))
     def test_agrees_with_pytorch(self, channels, method):
         torch = pytest.importorskip("torch")

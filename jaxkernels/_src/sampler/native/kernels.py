@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from jaxkernels._src.native import copies, kernel, values
 from jaxkernels._src.native.control import Variable, ceil_div, even_size, loop, overlapping
 from jaxkernels._src.native.refs import Ref
-from jaxkernels._src.native.values import Index, Value, fma, minimum, unravel, where
-from jaxkernels._src.sampler.native import corners, owners
-from jaxkernels._src.sampler.native.stencils import Stencil, Tap, weighted_sum
+from jaxkernels._src.native.values import Index, Value, fma, minimum, unravel
+from jaxkernels._src.sampler.native import corners, gather, owners
+from jaxkernels._src.sampler.native.stencils import Stencil, weighted_sum
 
 # The corners of a block of queries, and the values of its results, stay in L1.
 _BLOCK_CORNERS, _BLOCK_VALUES = 1024, 4096
@@ -95,21 +95,15 @@ def _gathers(points: Points, x: Ref, result: Ref) -> bool:
     return channels <= _FEW_PLANES or result.shape[2] * points.corners < pixels
 
 
-def _gathered(plane: Ref, taps: Sequence[Tap]) -> list[Value]:
-    """A masked gather would branch for each lane on processors that have no instruction for it."""
-    offsets = [where(tap.inside, tap.offset * plane.strides[0], 0) for tap in taps]
-    return [where(t.inside, plane.gather(at), 0.0) for t, at in zip(taps, offsets, strict=True)]
-
-
 def sample(points: Points, x: Ref, y: Ref) -> None:
     channels, samples = x.shape[-1], points.samples
     if _gathers(points, x, y):
         for block in _blocks(points, y):
             for i, stencil, _ in block.stencils():
-                taps = stencil.corners()
+                weights = [corner.weight for corner in stencil.corners()]
                 for c in loop(channels):
-                    pixels = _gathered(x[block.image, 0, :, c], taps)
-                    block.rows(y)[i, c].store(weighted_sum(pixels, [t.weight for t in taps]))
+                    pixels = gather.corners(x[block.image, 0, :, c], stencil)
+                    block.rows(y)[i, c].store(weighted_sum(pixels, weights))
         return
     x, zeros = x if copies.has_rows(x) else copies.contiguous(x), corners.zero_row(x)
     width = kernel.vector_width(channels, registers=4 if samples > 1 else 1)
@@ -146,11 +140,10 @@ def point_gradients(points: Points, x: Ref, g: Ref) -> None:
     if _gathers(points, x, g):
         for block in _blocks(points, g):
             for i, stencil, store in block.stencils():
-                taps = stencil.corners()
-                dots = [Variable(values.zeros(stencil.width)) for _ in taps]
+                dots = [Variable(values.zeros(stencil.width)) for _ in range(points.corners)]
                 for c in loop(channels):
                     part = block.rows(g)[i, c].load(stencil.width)
-                    pixels = _gathered(x[block.image, 0, :, c], taps)
+                    pixels = gather.corners(x[block.image, 0, :, c], stencil)
                     for dot, pixel in zip(dots, pixels, strict=True):
                         dot.value = fma(pixel, part, dot.value)
                 store(*stencil.gradients([dot.value for dot in dots]))
