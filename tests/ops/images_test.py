@@ -115,6 +115,18 @@ class GridSampleTest(support.TestCase):
             y = jk.grid_sample(x, grid, method=method, fill=fill)
             np.testing.assert_array_equal(y.ravel(), np.float32([plain[0, 0, 0, 0], *[fill] * 3]))
 
+    @parameterized.product(dtype=("bfloat16", "float16"), method=("nearest", "linear", "cubic"))
+    def test_gradients_with_a_fill_are_rounded_once(self, dtype, method):
+        # The image is close to the fill, so their shares of the grid's gradient nearly cancel.
+        x = (100 + support.random((1, 3, 3, 2))).astype(jnp.dtype(dtype))
+        grid = support.random((1, 60, 60, 2), dtype)
+        arrays = {"x": x, "grid": grid, "fill": np.full(2, 100, x.dtype)}
+        cotangent = abs(support.random((1, 60, 60, 2), dtype, seed=1))
+        sample = functools.partial(jk.grid_sample, method=method)
+        _, gradients = support.value_and_gradients(sample, arrays, cotangent)
+        wide = jax.tree.map(np.float32, (arrays, cotangent))
+        jax.tree.map(support.assert_close, gradients, support.value_and_gradients(sample, *wide)[1])
+
     def test_a_fill_of_zero_costs_nothing(self):
         sample = functools.partial(jk.grid_sample, support.random((2, 3, 3, 2)), _GRID)
         self.assert_traced_once(sample, {}, {"fill": 0.0}, {"fill": [0, 0]})

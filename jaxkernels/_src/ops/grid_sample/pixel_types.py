@@ -55,12 +55,15 @@ def sample(
         # Only the sampler knows which way it rounds a point on the edge, so it samples ones too.
         ones = jnp.ones_like(lax.slice_in_dim(x, 0, min(x.shape[axis], 1), axis=axis), wide)
         inside = sampler(ones, lax.stop_gradient(grid)) > 0
-        return jnp.where(inside, y, arrays.along(fill.astype(x.dtype), axis, x.ndim))
+        # A float fill is broadcast while wide, so that its gradient is summed wide.
+        fill = arrays.along(fill.astype(wide if is_float else x.dtype), axis, x.ndim)
+        return jnp.where(inside, y, jnp.broadcast_to(fill, y.shape).astype(x.dtype))
+    # Widened once, so that the image's and the fill's parts of its gradient add up before rounding.
+    grid = grid.astype(arguments.accumulation_dtype(x.dtype, grid.dtype))
     y = sampler(x.astype(wide), grid)
     if fill is not None:
-        share = _share_outside(spec, grid.astype(arguments.accumulation_dtype(x.dtype, grid.dtype)))
-        share, fill = jnp.expand_dims(share.astype(wide), axis), fill.astype(wide)
-        fill = arrays.along(fill, axis, x.ndim)
+        share = jnp.expand_dims(_share_outside(spec, grid).astype(wide), axis)
+        fill = arrays.along(fill.astype(wide), axis, x.ndim)
         # A NaN or infinite fill reaches only the samples that give it a weight.
         y += jnp.where(jnp.isfinite(fill) | (share != 0), fill, 0) * share
     return arrays.rounded(y, x.dtype)
