@@ -156,7 +156,8 @@ class Program:
         while True:
             arguments, shape = draws.FAMILIES[self.name](d)
             is_empty = 0 in shape or np.size(arguments.get("locations", 1)) == 0
-            has_kernel = arguments.get("reduction") != "max"
+            keeps_size = self.name == "interpolate" and tuple(shape) == arguments["x"].shape
+            has_kernel = arguments.get("reduction") != "max" and not keeps_size
             if (
                 has_kernel
                 and not is_empty
