@@ -97,8 +97,9 @@ def measure(program: Program, *, warmup: int, repeats: int, check: bool) -> dict
 
 def _backend(program: Program) -> str:
     calls = {"mosaic_gpu_v2": "pallas", "__gpu$xla.gpu.triton": "pallas", entry.NAME: "native"}
+    text = program.compiled.as_text() or ""
     for call, name in calls.items():
-        if f'custom_call_target="{call}"' in (program.compiled.as_text() or ""):
+        if f'custom_call_target="{call}"' in text:
             return name
     return str(program.workload.options.get("implementation", "xla"))
 

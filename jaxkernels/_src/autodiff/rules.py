@@ -1,6 +1,6 @@
 """Gives a function the derivatives of another, or a backward pass of its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,17 +13,28 @@ from jaxkernels._src.autodiff.linear_maps import Arrays, linear_map, varying_ali
 Function = Callable[..., Any]
 
 
+def partial_jvp(
+    function: Function, primals: Arrays, tangents: Mapping[int, jax.Array]
+) -> tuple[Any, Any]:
+    """`jax.jvp` with respect to the arguments whose positions are the keys of `tangents`."""
+
+    def of_moving(moved: dict[int, jax.Array]) -> Any:
+        return function(*(moved.get(i, value) for i, value in enumerate(primals)))
+
+    value, change = jax.jvp(of_moving, [{i: primals[i] for i in tangents}], [dict(tangents)])
+    return value, change
+
+
 def differentiated_as(twin: Function, kernel: Function, *, keep_value: bool = True) -> Function:
-    """`kernel`, with `twin`'s derivatives. Without `keep_value`, the value beside them too."""
+    """`kernel`, with the derivatives of `twin`, which computes the same.
+
+    Without `keep_value`, a call that is differentiated takes its value from `twin` too.
+    """
     function = jax.custom_jvp(kernel)
 
     def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[Any, Any]:
         moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
-        value, change = jax.jvp(
-            lambda moved: twin(*(dict(enumerate(primals)) | moved).values()),
-            [{i: primals[i] for i in moving}],
-            [moving],
-        )
+        value, change = partial_jvp(twin, primals, moving)
         return function(*primals) if keep_value else value, change
 
     function.defjvp(jvp, symbolic_zeros=True)
@@ -51,11 +62,7 @@ def with_gradient(
         moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
 
         def push(fixed: Arrays, tangents: Arrays) -> Arrays:
-            def of_moving(*values: jax.Array) -> Any:
-                moved = dict(zip(moving, values, strict=True))
-                return plain(*(moved.get(i, value) for i, value in enumerate(fixed)))
-
-            return [jax.jvp(of_moving, [fixed[i] for i in moving], list(tangents))[1]]
+            return [partial_jvp(plain, fixed, dict(zip(moving, tangents, strict=True)))[1]]
 
         def pull(fixed: Arrays, cotangents: Arrays) -> Arrays:
             return only(moving, backward, *cotangents, *fixed)

@@ -62,7 +62,13 @@ def fuse(
     return result
 
 
+def pack(spec: ConvSpec, bias: jax.Array | None, slope: Any, dtype: Any) -> list[jax.Array]:
+    """The bias if there is one, then the negative slope if the activation has one, in `dtype`."""
+    extras = bias, slope if spec.activation == "leaky_relu" else None
+    return [jnp.asarray(extra, dtype) for extra in extras if extra is not None]
+
+
 def unpack(spec: ConvSpec, extras: Sequence[_T]) -> tuple[_T | None, _T | None]:
-    """The bias and the negative slope, each of which `fuse` passes only if there is one."""
+    """The inverse of `pack`: the bias and the negative slope, with `None` for a missing one."""
     slope = extras[-1] if spec.activation == "leaky_relu" else None
     return extras[0] if len(extras) > (slope is not None) else None, slope

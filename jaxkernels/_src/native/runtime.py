@@ -15,7 +15,7 @@ from ctypes import c_int64, c_void_p
 from typing import Any
 
 from jaxkernels._src.native import abi, compiler, entry, ir, values
-from jaxkernels._src.native.control import Variable, finish, loop, repeat_while, when
+from jaxkernels._src.native.control import Variable, ceil_div, finish, loop, repeat_while, when
 from jaxkernels._src.native.ir import I32, I64, POINTER, VOID
 from jaxkernels._src.native.values import Index, Value, index
 
@@ -101,7 +101,7 @@ def _call(function: Index, *arguments: Index) -> Value:
 
 
 def _stack(size: int) -> Value:
-    return Value(ir.current().allocate(I64, -(-size // _WORD)), POINTER).cast("ptrtoint", I64)
+    return Value(ir.current().allocate(I64, ceil_div(size, _WORD)), POINTER).cast("ptrtoint", I64)
 
 
 def _ask_xla(frame: Value, function: Any, request: Any, **fields: Index) -> Value:

@@ -179,6 +179,10 @@ class Value:
         """Whether a comparison holds in some lane."""
         return ~compute(f"bitcast {self} to i{self.width}", f"i{self.width}").equals(0)
 
+    def all(self) -> Value:
+        """Whether a comparison holds in every lane."""
+        return ~(~self).any()
+
 
 Index: TypeAlias = int | Value
 Operand: TypeAlias = float | Value

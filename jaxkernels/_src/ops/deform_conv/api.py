@@ -50,20 +50,18 @@ def _convolve(
     fields: list[jax.Array],
 ) -> jax.Array:
     name = f"deform_conv{len(spec.conv.axes)}d"
-    if implementation in (None, "xla", "native"):
-        implementation = dispatch.settle(
-            name, implementation, support.refusal(spec.conv, x, *fields)
-        )
-        portable = functools.partial(xla.run, spec)
-        if implementation == "xla":
-            return portable(x, weight, fields, bias, slope)
-        native = functools.partial(operation.run, name, implementation, spec)
-        return dispatch.on_cpu(
-            implementation, x, weight, fields, bias, slope, cpu=native, default=portable
-        )
-    arrays = bias, slope, *xla.operands(spec, x, weight, fields)
-    y = dispatch.run_pallas(name, str(implementation), _KERNELS, xla.channels_last, spec, *arrays)
-    return formats.from_channels_last(y, spec.conv.channels_first)
+    if dispatch.is_pallas(implementation):
+        arrays = bias, slope, *xla.operands(spec, x, weight, fields)
+        y = dispatch.run_pallas(name, implementation, _KERNELS, xla.channels_last, spec, *arrays)
+        return formats.from_channels_last(y, spec.conv.channels_first)
+    implementation = dispatch.settle(name, implementation, support.refusal(spec.conv, x, *fields))
+    portable = functools.partial(xla.run, spec)
+    if implementation == "xla":
+        return portable(x, weight, fields, bias, slope)
+    native = functools.partial(operation.run, name, implementation, spec)
+    return dispatch.on_cpu(
+        implementation, x, weight, fields, bias, slope, cpu=native, default=portable
+    )
 
 
 _deform_conv2d = dispatch.operator("deform_conv2d", _compute)

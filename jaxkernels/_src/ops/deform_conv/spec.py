@@ -22,6 +22,10 @@ class DeformSpec:
     def pixels(self) -> int:
         return math.prod(self.conv.outs)
 
+    @property
+    def without_activation(self) -> "DeformSpec":
+        return dataclasses.replace(self, conv=dataclasses.replace(self.conv, activation=None))
+
 
 def parse(
     rank: int,

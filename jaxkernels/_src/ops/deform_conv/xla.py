@@ -52,8 +52,8 @@ def run(
 
 def convolve(spec: DeformSpec, x: jax.Array, weight: jax.Array, *fields: jax.Array) -> jax.Array:
     """The wide sums, `(N, pixels, out)`. `fields` are the flat offset and, if given, mask."""
-    linear = dataclasses.replace(spec, conv=dataclasses.replace(spec.conv, activation=None))
-    return _finished(linear, None, None, arguments.accumulation_dtype(x.dtype), x, weight, *fields)
+    wide = arguments.accumulation_dtype(x.dtype)
+    return _finished(spec.without_activation, None, None, wide, x, weight, *fields)
 
 
 def _finished(
@@ -73,7 +73,6 @@ def _finished(
         sums = columns.mix(spec, narrow, samples, weight)
         return epilogue.finish(conv, sums, *epilogue.unpack(conv, extras), dtype)
 
-    extras = [bias, slope if conv.activation == "leaky_relu" else None]
     groups = x.reshape(*x.shape[:-1], spec.offset_groups, x.shape[-1] // spec.offset_groups)
     return resample.resample(
         functools.partial(columns.locate, spec, wide),
@@ -81,5 +80,5 @@ def _finished(
         *fields,
         finish=finish,
         # Wide, as the blocks' shares of their gradients are added up.
-        parameters=[jnp.asarray(a, wide) for a in (weight, *extras) if a is not None],
+        parameters=[jnp.asarray(weight, wide), *epilogue.pack(conv, bias, slope, wide)],
     )

@@ -24,7 +24,7 @@ def _resize(spec: specs.InterpolateSpec, implementation: str | None, x: jax.Arra
     if x.dtype == np.uint8 and spec.method != "nearest":
         return arrays.rounded(_resize(spec, implementation, x.astype(np.float32)), x.dtype)
     shape = formats.resized(x.shape, [axis.out for axis in spec.axes], spec.channels_first)
-    refusal = limits.refusal(x, [(a.size, a.out, max(2 * spec.reach(a), 1)) for a in spec.axes])
+    refusal = limits.refusal(x, [(a.size, a.out, spec.slots(a)) for a in spec.axes])
     kernels = Kernels("interpolate", implementation, f"{__package__}.native", spec)
     portable = functools.partial(xla.resize, spec)
     return kernels.linear(portable, jax.ShapeDtypeStruct(shape, x.dtype), x, refusal=refusal)

@@ -11,16 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkernels._src.ops.interpolate import tables
-from jaxkernels._src.ops.interpolate.spec import MAX_TERM, InterpolateSpec, Resize
+from jaxkernels._src.ops.interpolate.spec import InterpolateSpec, Resize
 from jaxkernels._src.separable import Formula
 
-# With terms up to `MAX_TERM`, and digits of this many bits, no step of `_coordinates` overflows.
+# For a simple ratio, and digits of this many bits, no step of `_coordinates` overflows.
 _DIGIT = 4
-
-
-def fits(axis: Resize) -> bool:
-    """False only for a `scale` that is no simple fraction."""
-    return max(axis.ratio.as_integer_ratio()) <= MAX_TERM
 
 
 def taps(spec: InterpolateSpec, axis: Resize) -> Formula:

@@ -22,6 +22,11 @@ class Resize:
     out: int
     ratio: Fraction
 
+    @property
+    def is_simple(self) -> bool:
+        """Whether neither term of `ratio` exceeds `MAX_TERM`."""
+        return max(self.ratio.as_integer_ratio()) <= MAX_TERM
+
 
 @dataclasses.dataclass(frozen=True)
 class InterpolateSpec:
@@ -42,6 +47,10 @@ class InterpolateSpec:
         if self.method == "area":
             return math.ceil((axis.ratio + 1) / 2)
         return math.ceil(self.stretch(axis) * _RADII[self.method])
+
+    def slots(self, axis: Resize) -> int:
+        """The taps of one output."""
+        return max(2 * self.reach(axis), 1)
 
     def check_total(self, is_zero: bool) -> None:
         if is_zero:
@@ -111,7 +120,7 @@ def parse(
             arguments.real("cubic_coefficient", cubic_coefficient),
         )
         for axis in axes:
-            arguments.check_table(cause, axis.size, axis.out, max(2 * spec.reach(axis), 1))
+            arguments.check_table(cause, axis.size, axis.out, spec.slots(axis))
         return spec
 
     return arguments.in_data_format(data_format, parse_in)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from jaxkernels._src.ops.interpolate.spec import MAX_TERM, InterpolateSpec, Resize
+from jaxkernels._src.ops.interpolate.spec import InterpolateSpec, Resize
 from jaxkernels._src.separable import filters
 from jaxkernels._src.separable.taps import Taps
 
@@ -46,8 +46,7 @@ def line(mode: str, axis: Resize) -> tuple[int, int, int]:
 def _coordinates(mode: str, axis: Resize) -> tuple[npt.NDArray[Any], int]:
     slope, intercept, denominator = line(mode, axis)
     # The fraction of an arbitrary scale needs Python's ints, which are slow and large.
-    is_simple = max(axis.ratio.as_integer_ratio()) <= MAX_TERM
-    outputs = np.arange(axis.out).astype(np.int64 if is_simple else object)
+    outputs = np.arange(axis.out).astype(np.int64 if axis.is_simple else object)
     return outputs * slope + intercept, denominator
 
 

@@ -17,5 +17,5 @@ def resize(spec: InterpolateSpec, x: jax.Array) -> jax.Array:
 
 
 def _taps(spec: InterpolateSpec, axis: Resize) -> separable.Table:
-    is_long = max(axis.size, axis.out * max(2 * spec.reach(axis), 1)) > _MAX_TABLE_ENTRIES
-    return formula.taps(spec, axis) if is_long and formula.fits(axis) else tables.taps(spec, axis)
+    is_long = max(axis.size, axis.out * spec.slots(axis)) > _MAX_TABLE_ENTRIES
+    return formula.taps(spec, axis) if is_long and axis.is_simple else tables.taps(spec, axis)

@@ -82,7 +82,7 @@ class _Axis:
 
 class _Box:
     def __init__(self, spec: RoiSpec, box: Ref) -> None:
-        valid = ~(~(abs(box.load(4) * spec.spatial_scale) < HUGE)).any()
+        valid = (abs(box.load(4) * spec.spatial_scale) < HUGE).all()
         self._spec, self._axes = spec, [_Axis(spec, axis, box, valid) for axis in range(2)]
 
     def taps(self, number: Index) -> Iterator[tuple[Value, Value]]:

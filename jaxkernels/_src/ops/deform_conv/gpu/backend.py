@@ -1,6 +1,5 @@
 """Deformable convolution on the GPU kernels: what they take, and their derivatives."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +7,7 @@ from typing import Any
 import jax
 
 from jaxkernels._src import autodiff
-from jaxkernels._src.convolution import epilogue
-from jaxkernels._src.ops.deform_conv import xla
+from jaxkernels._src.ops.deform_conv import columns, xla
 from jaxkernels._src.ops.deform_conv.gpu import fused, unfused
 from jaxkernels._src.ops.deform_conv.gpu.plan import Layer, Plan, product
 from jaxkernels._src.ops.deform_conv.spec import DeformSpec
@@ -47,9 +45,8 @@ def run(
 
     # The activation's derivative depends on the sums, which a rounded result no longer tells.
     def staged(slope: jax.Array, *operands: jax.Array) -> jax.Array:
-        conv = dataclasses.replace(spec.conv, channels_first=False)
         sums = _affine(plan, biased, plan.wide, *operands)
-        return epilogue.finish(conv, sums, None, slope, plan.dtype)
+        return columns.finish(spec, sums, None, slope, plan.dtype)
 
     if not plan.is_fused:
         return staged(slope, *operands)
@@ -69,9 +66,7 @@ def _affine(
     unpack, is_fused = functools.partial(_unpack, biased), plan.is_fused
 
     def finish(sums: jax.Array, bias: jax.Array | None) -> jax.Array:
-        conv = dataclasses.replace(plan.spec.conv, channels_first=False, activation=None)
-        sums = sums.reshape(plan.batch, *conv.outs, conv.out_channels)
-        return epilogue.finish(conv, sums, bias, None, dtype)
+        return columns.finish(plan.spec.without_activation, sums, bias, None, dtype)
 
     def portable(*operands: jax.Array) -> jax.Array:
         sums = xla.convolve(plan.spec, *(operands[:-1] if biased else operands))

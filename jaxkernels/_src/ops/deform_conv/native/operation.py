@@ -136,9 +136,9 @@ def run(
     bias: jax.Array | None,
     slope: jax.Array,
 ) -> jax.Array:
-    extras = [bias, slope if spec.conv.activation == "leaky_relu" else None]
-    wide = [array.astype(np.float32) for array in extras if array is not None]
-    return _Forward(name, implementation, spec, len(fields), x.dtype)(x, weight, *fields, *wide)[0]
+    extras = epilogue.pack(spec.conv, bias, slope, np.float32)
+    forward = _Forward(name, implementation, spec, len(fields), x.dtype)
+    return forward(x, weight, *fields, *extras)[0]
 
 
 def _differentiable(whole: _Forward, *arrays: jax.Array) -> list[jax.Array]:
@@ -172,12 +172,9 @@ def _jvp(primals: Any, tangents: Any, *, operation: _Forward, depth: int) -> Any
     Under a `custom_jvp`, each example would get a weight gradient of its own, to be summed later.
     """
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-
-    def of_moving(moved: dict[int, jax.Array]) -> Sequence[jax.Array]:
-        arrays = (dict(enumerate(primals)) | moved).values()
-        return primitive.over_depth(functools.partial(_differentiable, operation), depth, *arrays)
-
-    return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [moving])
+    whole = functools.partial(_differentiable, operation)
+    mapped = functools.partial(primitive.over_depth, whole, depth)
+    return autodiff.partial_jvp(mapped, primals, moving)
 
 
 ad.primitive_jvps[_deformable_p] = _jvp

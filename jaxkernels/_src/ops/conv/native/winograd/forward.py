@@ -145,4 +145,4 @@ def _finish_tile(p: plans.Forward, sums: Ref, outputs: Outputs, place: Place) ->
             results = [outputs.epilogue(value, channel) for value in line]
             for target, result in zip(targets[i * across.outputs :], results, strict=False):
                 target.shift(channel).store(result)
-    return ~(~(abs(total.value) < math.inf)).any()
+    return (abs(total.value) < math.inf).all()
