@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import io
 import pathlib
-import re
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -240,9 +239,7 @@ def _cells(race: report.Race) -> dict[str, str]:
 
 
 def main(argv: Sequence[str]) -> None:
-    names = [name for name in _RACES if re.search(FLAGS.only, name)]
-    if argv[1:] or not names:
-        raise app.UsageError(f"give only flags; --only must match one of {list(_RACES)}")
+    names = timing.chosen(argv, FLAGS.only, _RACES)
     timing.set_up()
     races = []
     for number, name in enumerate(names, start=1):

@@ -5,7 +5,6 @@ Usage: python -m benchmarks.equinox_vmap [flags]
 
 import functools
 import itertools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -104,9 +103,7 @@ def _cells(race: report.Race) -> dict[str, str]:
 
 
 def main(argv: Sequence[str]) -> None:
-    names = [name for name in LAYERS if re.search(flags.FLAGS.only, name)]
-    if argv[1:] or not names:
-        raise app.UsageError(f"give only flags; --only must match one of {list(LAYERS)}")
+    names = timing.chosen(argv, flags.FLAGS.only, LAYERS)
     timing.set_up()
     races = list(itertools.starmap(_race, itertools.product(names, ("forward", "training"))))
     timing.record("benchmarks.equinox_vmap", {"equinox": eqx.__version__}, races)

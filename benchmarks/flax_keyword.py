@@ -3,7 +3,6 @@
 Usage: python -m benchmarks.flax_keyword [flags]
 """
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,17 +26,12 @@ def contestant(name: str, workload: workloads.Workload) -> tuple[Contestant, flo
     return nnx_step.contestant(name, model, workload)
 
 
-def _allowed(result: str) -> float:
-    # A rounding can flip a ReLU or a maximum, which moves the gradients but not the loss.
-    return 1e-5 if result == "loss" else 1e-2
-
-
 def _race(name: str) -> dict[str, Any]:
     workload = workloads.MODELS[name]()
     field, seconds = zip(*(contestant(side, workload) for side in report.JAX), strict=True)
     return {
         "workload": name,
-        "distance": check_agreement(field, _allowed)[report.PLAIN],
+        "distance": check_agreement(field, workloads.tolerance)[report.PLAIN],
         "ms": timing.fastest({entry.name: entry.run for entry in field}),
         "compile_s": dict(zip(report.JAX, seconds, strict=True)),
     }
@@ -56,9 +50,7 @@ def _cells(race: report.Race) -> dict[str, str]:
 
 
 def main(argv: Sequence[str]) -> None:
-    names = [name for name in _MODELS if re.search(flags.FLAGS.only, name)]
-    if argv[1:] or not names:
-        raise app.UsageError(f"give only flags; --only must match one of {_MODELS}")
+    names = timing.chosen(argv, flags.FLAGS.only, _MODELS)
     timing.set_up()
     races = list(map(_race, names))
     timing.record("benchmarks.flax_keyword", {"flax": flax.__version__}, races)

@@ -10,12 +10,12 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from absl import flags, logging
+from absl import app, flags, logging
 
 from benchmarks import report
 from jaxkernels.bench import _measure
@@ -40,6 +40,14 @@ def _reuse_memory() -> None:
     trim_threshold, mmap_max, arena_max = -1, -4, -8
     for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
         ctypes.CDLL(None).mallopt(option, value)
+
+
+def chosen(argv: Sequence[str], only: str, names: Collection[str]) -> list[str]:
+    """The races in whose name the expression `only` is found."""
+    found = [name for name in names if re.search(only, name)]
+    if argv[1:] or not found:
+        raise app.UsageError(f"give only flags; --only must match one of {list(names)}")
+    return found
 
 
 def set_up() -> None:

@@ -3,7 +3,6 @@
 Usage: python -m benchmarks.models [flags]
 """
 
-import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -22,11 +21,6 @@ flags.adopt_module_key_flags(timing)
 FLAGS = flags.FLAGS
 
 
-def _allowed(result: str) -> float:
-    # A rounding can flip a ReLU or a maximum, which moves the gradients but not the loss.
-    return 1e-5 if result == "loss" else 1e-2
-
-
 def _race(name: str) -> dict[str, Any]:
     workload = workloads.MODELS[name]()
     # Built before our first step, which gives away the weights that they copy.
@@ -36,7 +30,7 @@ def _race(name: str) -> dict[str, Any]:
     return {
         "workload": name,
         "input": workload.x.shape,
-        "distance": check_agreement(field, _allowed),
+        "distance": check_agreement(field, workloads.tolerance),
         "ms": timing.fastest({entry.name: entry.run for entry in field}),
         "compile_s": compile_seconds,
     }
@@ -56,9 +50,7 @@ def _cells(race: report.Race) -> dict[str, str]:
 
 
 def main(argv: Sequence[str]) -> None:
-    names = [name for name in workloads.MODELS if re.search(FLAGS.only, name)]
-    if argv[1:] or not names:
-        raise app.UsageError(f"give only flags; --only must match one of {list(workloads.MODELS)}")
+    names = timing.chosen(argv, FLAGS.only, workloads.MODELS)
     timing.set_up()
     races = []
     for number, name in enumerate(names, start=1):

@@ -49,3 +49,8 @@ MODELS: dict[str, Callable[[], Workload]] = {
     "U-Net, trilinear": functools.partial(_unet, "trilinear"),
     "U-Net, transposed": functools.partial(_unet, "transposed"),
 }
+
+
+def tolerance(result: str) -> float:
+    # A rounding can flip a ReLU or a maximum, which moves the gradients but not the loss.
+    return 1e-5 if result == "loss" else 1e-2
