@@ -1,6 +1,7 @@
 """Fast, exact vision operators for JAX."""
 
 from jaxkernels import compat, layout, reference
+from jaxkernels._src.accelerate.api import accelerate, explain, prepare
 from jaxkernels._src.ops.activation.api import exp, leaky_relu, relu, relu6, sigmoid, swish, tanh
 from jaxkernels._src.ops.boxes.api import box_iou, nms
 from jaxkernels._src.ops.conv.api import (
@@ -32,6 +33,7 @@ from jaxkernels._src.ops.roi_align.api import multiscale_roi_align, roi_align
 __version__ = "0.1.0"
 
 __all__ = [
+    "accelerate",
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "affine_grid",
@@ -49,6 +51,7 @@ __all__ = [
     "deform_conv3d",
     "deformable_attention",
     "exp",
+    "explain",
     "global_avg_pool",
     "global_max_pool",
     "grid_sample",
@@ -62,6 +65,7 @@ __all__ = [
     "nms",
     "paste_masks",
     "perspective_grid",
+    "prepare",
     "reference",
     "relu",
     "relu6",

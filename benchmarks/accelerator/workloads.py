@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkernels._src.convolution import spec as conv_spec
+from jaxkernels._src.ops.conv import spec as conv_spec
 from jaxkernels._src.ops.deform_conv import spec
 from jaxkernels.bench import _workload
 from jaxkernels.bench._workload import Arrays, Workload

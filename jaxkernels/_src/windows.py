@@ -41,12 +41,6 @@ class Sliding:
         """How far the last window reaches past the end of the input; negative if it falls short."""
         return self.reach - self.low - self.size
 
-    @property
-    def reversed(self) -> "Sliding":
-        """For a stride of 1, the axis along which flipped taps take outputs back to inputs."""
-        low, high = self.span - 1 - self.low, self.span - 1 - self.overhang
-        return Sliding(self.out, self.kernel, 1, self.dilation, low, high, self.size)
-
 
 # Stands in for a spatial axis that a call does not have.
 UNIT_AXIS = Sliding(size=1, kernel=1, stride=1, dilation=1, low=0, high=0, out=1)

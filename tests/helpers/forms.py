@@ -11,8 +11,7 @@ import jax
 
 from jaxkernels._src import dispatch
 from jaxkernels._src.native import launch, target
-from jaxkernels._src.ops.conv import products
-from jaxkernels._src.ops.conv.native import kernels
+from jaxkernels._src.ops.conv import plan, primitives
 from jaxkernels._src.ops.interpolate import xla as resize
 from jaxkernels._src.sampler import blocks
 from jaxkernels._src.separable import products as banded
@@ -67,7 +66,7 @@ def _on_cpu(name, implementation):
 @contextlib.contextmanager
 def cpu():
     """What XLA runs on a CPU for large inputs."""
-    with _on_cpu("cpu", "xla"), mock.patch.object(products, "_FEW_PRODUCTS", 0):
+    with _on_cpu("cpu", "xla"), mock.patch.object(primitives, "_FEW_PRODUCTS", 0):
         yield
 
 
@@ -102,7 +101,7 @@ def winograd(lanes, suits):
     with (
         native(lanes),
         _form((lanes, suits)),
-        mock.patch.object(kernels, "_fastest", choose),
+        mock.patch.object(plan, "_fastest", choose),
         mock.patch.object(launch, "_prepare", launch._prepare.__wrapped__),
     ):
         yield

@@ -35,33 +35,50 @@ def _merged_axes(destination: Ref, source: Ref) -> list[_Axis]:
     return merged
 
 
+class _Copy:
+    """A copy between two views of one shape, in steps: a run of memory, or a box to transpose."""
+
+    def __init__(self, destination: Ref, source: Ref) -> None:
+        assert destination.shape == source.shape
+        axes, single = _merged_axes(destination, source), _Axis(1, 1, 1)
+        self._destination, self._source, self._axes = destination, source, axes or [single]
+        self._written = next((axis for axis in axes if axis.destination == 1), single)
+        self._read = next((axis for axis in axes if axis.source == 1), single)
+        run = _RUN if self._read == self._written else _BOX
+        self._box = {axis: min(axis.size, run) for axis in (self._read, self._written)}
+        self._counts = [ceil_div(axis.size, self._box.get(axis, 1)) for axis in self._axes]
+        self.steps, self.step_size = math.prod(self._counts), math.prod(self._box.values())
+
+    def take(self, step: Index) -> None:
+        to, origin, box = self._destination, self._source, self._box
+        read, written = self._read, self._written
+        for axis, place in zip(self._axes, values.unravel(step, self._counts), strict=True):
+            start = minimum(place * box[axis], axis.size - box[axis]) if axis in box else place
+            to, origin = to.shift(start * axis.destination), origin.shift(start * axis.source)
+        if read == written:
+            lanes = min(kernel.target().lanes, box[read])
+            for i in overlapping(box[read], lanes, unroll=4):
+                to.shift(i).store(origin.shift(i).load(lanes))
+        else:
+            _transpose(
+                to.view([box[read], box[written]], [read.destination, 1]),
+                origin.view([box[written], box[read]], [written.source, 1]),
+            )
+
+
 def copy(destination: Ref, source: Ref) -> None:
     """A stage that copies between two views of one shape, of any strides and float types."""
-    assert destination.shape == source.shape
-    axes, single = _merged_axes(destination, source), _Axis(1, 1, 1)
-    written = next((axis for axis in axes if axis.destination == 1), single)
-    read = next((axis for axis in axes if axis.source == 1), single)
-    # A step covers a run of memory, or a box that is transposed.
-    run = _RUN if read == written else _BOX
-    box = {axis: min(axis.size, run) for axis in (read, written)}
-    axes = axes or [single]
-    counts = [ceil_div(axis.size, box.get(axis, 1)) for axis in axes]
-    least = TASK_ELEMENTS // math.prod(box.values())
-    for first, last in kernel.parallel_ranges(math.prod(counts), least):
+    whole = _Copy(destination, source)
+    for first, last in kernel.parallel_ranges(whole.steps, TASK_ELEMENTS // whole.step_size):
         for step in loop(first, last):
-            to, origin = destination, source
-            for axis, place in zip(axes, values.unravel(step, counts), strict=True):
-                start = minimum(place * box[axis], axis.size - box[axis]) if axis in box else place
-                to, origin = to.shift(start * axis.destination), origin.shift(start * axis.source)
-            if read == written:
-                lanes = min(kernel.target().lanes, box[read])
-                for i in overlapping(box[read], lanes, unroll=4):
-                    to.shift(i).store(origin.shift(i).load(lanes))
-            else:
-                _transpose(
-                    to.view([box[read], box[written]], [read.destination, 1]),
-                    origin.view([box[written], box[read]], [written.source, 1]),
-                )
+            whole.take(step)
+
+
+def copy_in_task(destination: Ref, source: Ref) -> None:
+    """As `copy`, by the running task alone."""
+    whole = _Copy(destination, source)
+    for step in loop(whole.steps):
+        whole.take(step)
 
 
 def _transpose(destination: Ref, source: Ref) -> None:

@@ -26,7 +26,7 @@ from jaxkernels._src.native.values import Index, Value
 
 # What the threads' private scratch, or the partial sums of a stage, may take beyond the size of the
 # kernel's own arrays.
-_SPARE_BYTES = 24 << 20
+SPARE_BYTES = 24 << 20
 
 
 @dataclasses.dataclass
@@ -85,9 +85,9 @@ def parallel(count: int) -> Iterator[Index]:
         yield state.task - first if count > 1 else 0
 
 
-def enough_tasks() -> int:
+def enough_tasks(on: Target | None = None) -> int:
     """Several tasks for each thread, so that a slow thread does not keep the others waiting."""
-    return 8 * target().threads
+    return 8 * (on or target()).threads
 
 
 def parallel_ranges(size: int, least: int) -> Iterator[tuple[Index, Index]]:
@@ -97,12 +97,12 @@ def parallel_ranges(size: int, least: int) -> Iterator[tuple[Index, Index]]:
         yield task * size // count, (task + 1) * size // count
 
 
-def part_count(chunks: int, most: int) -> int:
+def part_count(chunks: int, most: int, on: Target | None = None) -> int:
     """Into how many parts, up to `most`, to split each of `chunks` equal sums.
 
     More parts keep the threads busy to the end, but each costs a pass over its copy of the result.
     """
-    threads = target().threads
+    threads = (on or target()).threads
 
     def time(parts: int) -> float:
         # Threads never run equally fast, which adds about a third of a task.
@@ -220,7 +220,7 @@ def _write_task(
     kinds = I64, I64, *[POINTER] * (len(arrays) + 3)
     with module.define("task", I64, kinds, exported=False) as names:
         task, earlier, done, *buffers, shared, private = map(Value, names, kinds)
-        budget = _SPARE_BYTES + sum(_bytes(a.shape[depth:], a.dtype) for a in arrays) // 2
+        budget = SPARE_BYTES + sum(_bytes(a.shape[depth:], a.dtype) for a in arrays) // 2
         state = _Writing(on, budget, task, earlier, done, shared, private)
         token = _writing.set(state)
         try:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from jaxkernels._src import autodiff, dispatch
 from jaxkernels._src.autodiff import Arrays
-from jaxkernels._src.native import primitive
+from jaxkernels._src.native import choice, primitive
 from jaxkernels._src.native.primitive import Shape
 
 _Result = TypeVar("_Result")
@@ -50,7 +50,7 @@ class Kernels:
         refusal: str | None = None,
     ) -> _Result:
         """`native(*arrays)` on a CPU, unless `refusal` says why not, and `portable` elsewhere."""
-        refusal = refusal or primitive.refusal(*arrays)
+        refusal = refusal or choice.array_refusal(*arrays)
         if dispatch.settle(self.name, self.implementation, refusal) == "xla":
             return portable(*arrays)
         return dispatch.on_cpu(self.implementation, *arrays, cpu=native, default=portable)

@@ -1,11 +1,9 @@
 """A JAX primitive that becomes a native kernel where one can run, and XLA's operations elsewhere.
 
-The platform, the number of devices and whether the program is exported are known only when it is
-lowered, so that is when the choice is made. Nothing before it imports LLVM.
+The choice is made when the program is lowered. Nothing before that imports LLVM.
 """
 
 import functools
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -16,24 +14,28 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxkernels._src import dispatch
-from jaxkernels._src.native import entry
+from jaxkernels._src.native import choice, entry, launch
 
 Shape = jax.ShapeDtypeStruct
 
-_SHARDED = (
-    "a native kernel cannot be partitioned, so every device would gather the whole batch; call it "
-    "inside jax.shard_map over all mesh axes"
-)
 
-
-class Operation(Protocol):
-    """One call, less its arrays. It is hashable, and equal ones share a kernel."""
+class Kernel(Protocol):
+    """One call of a kernel, less its arrays. It is hashable, and equal ones share their code."""
 
     def __hash__(self) -> int: ...
 
     @property
     def name(self) -> str:
         """The public operator that it belongs to."""
+
+    def results(self, *arrays: Shape) -> Sequence[Shape]: ...
+
+    def write(self, *refs: Any) -> None:
+        """Writes the kernel, for the arguments followed by the results."""
+
+
+class Operation(Kernel, Protocol):
+    """A kernel that has an XLA form too, and can be mapped."""
 
     @property
     def implementation(self) -> str | None:
@@ -42,25 +44,10 @@ class Operation(Protocol):
     def has_batch(self, count: int) -> Sequence[bool]:
         """Whether axis 0 is the batch, for each of `count` arguments and then for the results."""
 
-    def results(self, *arrays: Shape) -> Sequence[Shape]: ...
-
     def is_tiny(self, *arrays: Shape) -> bool:
         """Whether XLA's form takes too little time to be worth compiling a kernel."""
 
     def on_xla(self, *arrays: jax.Array) -> Sequence[jax.Array]: ...
-
-    def write(self, *refs: Any) -> None:
-        """Writes the kernel, for the arguments followed by the results."""
-
-
-def refusal(*arrays: jax.Array | None) -> str | None:
-    """Why no kernel can take `arrays`, as far as that is known when tracing."""
-    for array in jax.tree.leaves(arrays):
-        if any(map(jax.export.is_symbolic_dim, array.shape)):
-            return "the batch size is symbolic, and a kernel is compiled for exact shapes"
-        if array.dtype == np.float64:
-            return "the kernels have no float64"
-    return None
 
 
 def define(name: str) -> Primitive:
@@ -99,7 +86,7 @@ def _unmapped(avals: Sequence[Any], depth: int) -> list[Shape]:
     return [Shape(aval.shape[depth:], aval.dtype) for aval in avals]
 
 
-def _results(*avals: Any, operation: Operation, depth: int) -> list[Any]:
+def _results(*avals: Any, operation: Kernel, depth: int) -> list[Any]:
     mapped = np.broadcast_shapes(*(aval.shape[:depth] for aval in avals))
     varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
     first = avals[0].update(manual_axis_type=avals[0].manual_axis_type.update(varying=varying))
@@ -133,9 +120,9 @@ def _batch(
         results = bind(*arrays, depth=depth)
         return results, [None] * len(results)
     if any(any(jax.typeof(array).sharding.spec) for array in arrays):
-        reason: str | None = _SHARDED
+        reason: str | None = choice.SHARDED
     else:
-        reason = refusal(*arrays)
+        reason = choice.array_refusal(*arrays)
     dispatch.settle(operation.name, operation.implementation, reason)
     if reason or not axis.size:
         portable = functools.partial(_on_xla, operation=operation, depth=depth)
@@ -170,26 +157,42 @@ def _batch(
     return results, [depth] * len(results)
 
 
-def _program_refusal(ctx: Any) -> str | None:
-    module = ctx.module_context
-    if module.lowering_parameters.for_export:
-        return "an exported program must not depend on this machine's processor"
-    if tuple(module.platforms) != ("cpu",):
-        return f"it needs a CPU, but this program is for {' and '.join(module.platforms)}"
-    return _SHARDED if dispatch.partitions(ctx) > 1 else None
+def refusal(
+    operation: Operation, arrays: Sequence[Shape], depth: int, known: str | None = None
+) -> str | None:
+    """`choice.refusal` for a call with these arguments and results."""
+    is_tiny = not (known or depth) and operation.is_tiny(*arrays)
+    return choice.refusal(
+        operation.name, operation.implementation, arrays, is_tiny=is_tiny, known=known
+    )
+
+
+def _arrays(ctx: Any) -> tuple[Shape, ...]:
+    return tuple(Shape(aval.shape, aval.dtype) for aval in (*ctx.avals_in, *ctx.avals_out))
 
 
 def _lower(ctx: Any, *operands: Any, operation: Operation, depth: int) -> Any:
-    wanted = dispatch.settle(operation.name, operation.implementation, _program_refusal(ctx))
-    wanted = wanted or dispatch.preferred_implementation()
-    arrays = tuple(Shape(aval.shape, aval.dtype) for aval in (*ctx.avals_in, *ctx.avals_out))
-    if wanted == "native" or (wanted is None and (depth or not operation.is_tiny(*arrays))):
-        launch = importlib.import_module("jaxkernels._src.native.launch")
-        reason = launch.refusal(arrays, demanded=wanted == "native")
-        if dispatch.settle(operation.name, operation.implementation, reason) != "xla":
-            scratch, attributes = launch.prepare(operation, arrays, depth)
-            buffers = [_like(ctx.avals_out[0], [size], np.uint8) for size in scratch]
-            extended = ctx.replace(avals_out=[*ctx.avals_out, *buffers])
-            results = jax.ffi.ffi_lowering(entry.NAME)(extended, *operands, **attributes)
-            return list(results)[: len(ctx.avals_out)]
-    return mlir.lower_fun(_on_xla)(ctx, *operands, operation=operation, depth=depth)
+    declines = refusal(operation, _arrays(ctx), depth, choice.program_refusal(ctx))
+    lower = mlir.lower_fun(_on_xla) if declines else _lower_kernel
+    return lower(ctx, *operands, operation=operation, depth=depth)
+
+
+def _lower_kernel(ctx: Any, *operands: Any, operation: Kernel, depth: int) -> Any:
+    scratch, attributes = launch.prepare(operation, _arrays(ctx), depth)
+    buffers = [_like(ctx.avals_out[0], [size], np.uint8) for size in scratch]
+    extended = ctx.replace(avals_out=[*ctx.avals_out, *buffers])
+    results = jax.ffi.ffi_lowering(entry.NAME)(extended, *operands, **attributes)
+    return list(results)[: len(ctx.avals_out)]
+
+
+def run(kernel: Kernel, *arrays: jax.Array) -> Sequence[jax.Array]:
+    """Calls a kernel that has been chosen already, in a program that is about to be compiled."""
+    results: Sequence[jax.Array] = chosen_p.bind(*arrays, operation=kernel, depth=0)
+    return results
+
+
+chosen_p = Primitive("native_layer")
+chosen_p.multiple_results = True
+chosen_p.def_impl(functools.partial(_evaluate, chosen_p))
+chosen_p.def_abstract_eval(_results)
+mlir.register_lowering(chosen_p, _lower_kernel)

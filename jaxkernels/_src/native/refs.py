@@ -1,7 +1,7 @@
 """Arrays in memory.
 
 Every float type loads as float32, and is rounded to nearest when stored. An integer that is stored
-keeps its low bits.
+keeps its low bits. Booleans load and store as the results of comparisons.
 """
 
 import dataclasses
@@ -24,6 +24,7 @@ _STORED_AS = {
         (np.float32, F32),
         (np.float16, F16),
         (jnp.bfloat16, I16),
+        (np.bool_, I8),
         (np.uint8, I8),
         (np.int16, I16),
         (np.int32, I32),
@@ -159,6 +160,8 @@ class Ref:
             return (raw.cast("zext", I32) << 16).cast("bitcast", F32)
         if self.dtype == np.float16:
             return raw.cast("fpext", F32)
+        if self.dtype == np.bool_:
+            return ~raw.equals(0)
         wide = I64 if raw.width == 1 else I32
         if raw.element in (F32, I64, wide):
             return raw
@@ -170,7 +173,7 @@ class Ref:
         if self.dtype == jnp.bfloat16:
             value = _bfloat16_bits(value)
         if value.element != stored:
-            value = value.cast("fptrunc" if value.is_float else "trunc", stored)
+            value = value.cast({F32: "fptrunc", I1: "zext"}.get(value.element, "trunc"), stored)
         ir.current().append(f"store {value}, {self.pointer}, align {self.dtype.itemsize}")
 
     def add(self, value: Value) -> None:
@@ -188,6 +191,13 @@ class Ref:
             room = values.maximum(size - (width * self.dtype.itemsize - 1), 0)
             inside = values.within(self.pointer.cast("ptrtoint", I64) - start, room)
             finish(OUT_OF_BOUNDS, only_if=~inside)
+
+
+def rounded(value: Value, dtype: Any) -> Value:
+    """What storing a float32 `value` as `dtype` and loading it again would give."""
+    if dtype == jnp.bfloat16:
+        return (_bfloat16_bits(value) << 16).cast("bitcast", F32)
+    return value.cast("fptrunc", F16).cast("fpext", F32) if dtype == np.float16 else value
 
 
 def _bfloat16_bits(value: Value) -> Value:

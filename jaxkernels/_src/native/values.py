@@ -150,6 +150,9 @@ class Value:
     def ceil(self) -> Value:
         return _intrinsic("ceil", self)
 
+    def sqrt(self) -> Value:
+        return _intrinsic("sqrt", self)
+
     def round(self) -> Value:
         """To the nearest whole number; halves go to the even one."""
         return _intrinsic("rint", self)
@@ -239,6 +242,14 @@ def maximum(a: Any, b: Any) -> Any:
 
 def add_up(terms: Iterable[Value]) -> Value:
     return functools.reduce(operator.add, terms)
+
+
+def largest(vector: Value) -> Value:
+    """The greatest of the lanes. A NaN among them may be lost."""
+    while vector.width > 1:
+        half = (vector.width + 1) // 2
+        vector = maximum(vector[:half], vector[-half:])
+    return vector
 
 
 def within(position: Index, size: Index) -> Value:

@@ -11,9 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkernels._src import arguments, arrays, autodiff, data_format, dispatch
-from jaxkernels._src.convolution import epilogue, operands
-from jaxkernels._src.convolution.spec import ConvSpec
-from jaxkernels._src.ops.conv import xla
+from jaxkernels._src.ops.conv import activations, operands, xla
+from jaxkernels._src.ops.conv.spec import ConvSpec
 
 
 def run(
@@ -29,7 +28,9 @@ def run(
     product = functools.partial(_transposed if transposed else _convolve, spec)
 
     def finished(form: Any, x: jax.Array, weight: jax.Array, *extras: Any) -> jax.Array:
-        return _finish(spec, form(x, weight), *extras).astype(x.dtype)
+        return _finish(spec, form(x, weight), *extras).astype(
+            activations.result_type(spec, x.dtype)
+        )
 
     as_lax = functools.partial(finished, product)
     rounded_once = functools.partial(finished, functools.partial(operands.with_wide_sums, product))
@@ -50,7 +51,7 @@ def _finish(spec: ConvSpec, sums: jax.Array, bias: jax.Array | None, slope: Any)
         # Broadcast while wide, so that the bias's gradient is summed wide.
         bias = arrays.along(bias.astype(wide), spec.channel_axis, sums.ndim)
         sums += jnp.broadcast_to(bias, sums.shape).astype(sums.dtype)
-    return epilogue.activate(spec, sums, slope)
+    return activations.activate(spec, sums, slope)
 
 
 def _evenly_padded(window: xla.Window, size: int, kernel: int) -> xla.Window:
@@ -79,7 +80,7 @@ def _convolve(spec: ConvSpec, x: jax.Array, weight: jax.Array, sum_type: Any = N
 
 def _transposed(spec: ConvSpec, x: jax.Array, weight: jax.Array, sum_type: Any = None) -> jax.Array:
     if sum_type is not None:
-        return xla.run(spec, x, weight, None, None, transposed=True, dtype=sum_type)
+        return xla.sums(spec, x, weight, transposed=True)
 
     # XLA recognises a convolution's two gradients only as JAX writes them. Written in any other
     # way, they multiply the zeros between a strided input's pixels.

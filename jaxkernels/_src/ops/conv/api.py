@@ -11,10 +11,10 @@ from jax.typing import DTypeLike
 
 from jaxkernels._src import arguments, batch_axes, dispatch
 from jaxkernels._src.arguments import Array, DataFormat, Float, Int, Ints, Precision
-from jaxkernels._src.convolution.native import support
-from jaxkernels._src.convolution.spec import Activation, ConvSpec, Options, cast_weight
-from jaxkernels._src.ops.conv import accelerator, any_rank, general, products
+from jaxkernels._src.native import choice
+from jaxkernels._src.ops.conv import accelerator, activations, drop_in, primitives, problem
 from jaxkernels._src.ops.conv import spec as specs
+from jaxkernels._src.ops.conv.spec import Activation, Boundary, ConvSpec, Options, cast_weight
 from jaxkernels._src.windows import Padding
 
 
@@ -25,28 +25,32 @@ def _operator(name: str) -> Callable[..., jax.Array]:
         static: tuple[ConvSpec, str | None], x: jax.Array, weight: jax.Array, *epilogue: Any
     ) -> jax.Array:
         spec, implementation = static
-        result = "input" if transposed else "output"
-        implementation = dispatch.settle(name, implementation, support.refusal(spec, x))
-        product = products.Product(name, implementation, spec, result, x.dtype)
+        refusal = problem.precision_refusal(spec.precision) or choice.array_refusal(x)
+        implementation = dispatch.settle(name, implementation, refusal)
+        product = functools.partial(
+            primitives.Product, name, implementation, spec, "input" if transposed else "output"
+        )
+
+        def on_cpu(x: jax.Array, weight: jax.Array, bias: Any, slope: Any) -> jax.Array:
+            return activations.fused(
+                spec, lambda dtype: product(dtype).run(x, weight), bias, slope, x.dtype
+            )
 
         def convolve(x: jax.Array) -> jax.Array:
-            return dispatch.on_cpu(
-                implementation,
-                x,
-                cast_weight(x, weight),
-                *epilogue,
-                cpu=functools.partial(any_rank.run, product),
-                default=functools.partial(accelerator.run, spec, transposed=transposed),
-            )
+            default = functools.partial(accelerator.run, spec, transposed=transposed)
+            arrays = x, cast_weight(x, weight), *epilogue
+            return dispatch.on_cpu(implementation, *arrays, cpu=on_cpu, default=default)
 
         return batch_axes.as_one(convolve, len(spec.axes) + 1, x)
 
     jitted = dispatch.operator(name, compute)
 
-    def call(spec: ConvSpec, implementation: object, *arrays: Any) -> jax.Array:
-        return jitted(
-            (spec, dispatch.parse_implementation(name, implementation, "native")), *arrays
-        )
+    def call(
+        spec: ConvSpec, activation: object, slope: object, implementation: object, *arrays: Any
+    ) -> jax.Array:
+        static = spec, dispatch.parse_implementation(name, implementation, "native")
+        run = functools.partial(jitted, static, *arrays, arguments.scalar("negative_slope", slope))
+        return activations.with_function(activation, arrays[0], run)
 
     return call
 
@@ -64,6 +68,7 @@ def conv3d(
     *,
     stride: Ints = 1,
     padding: Padding = 0,
+    boundary: Boundary = "zeros",
     dilation: Ints = 1,
     groups: Int = 1,
     activation: Activation | None = None,
@@ -82,6 +87,7 @@ def conv3d(
       bias: `(out,)`, of any float dtype.
       stride: the distance between windows, as in `conv2d`.
       padding: as in `conv2d`. `(0, 1, 1)` pads the height and the width, but not the depth.
+      boundary: what the padding reads, as in `conv2d`.
       dilation: the distance between the kernel's taps, as in `conv2d`.
       groups: the number of independent channel groups, as in `conv2d`.
       activation: applied after the bias, as in `conv2d`.
@@ -101,11 +107,9 @@ def conv3d(
       >>> jk.conv3d(volume, jnp.ones((2, 2, 2, 1, 1))).ravel().tolist()
       [28.0, 60.0]
     """
-    options = Options(stride, padding, dilation, groups, activation, precision)
+    options = Options(stride, padding, dilation, groups, activation, precision, boundary)
     spec = specs.parse(3, x, weight, bias, options, data_format)
-    return _conv3d(
-        spec, implementation, x, weight, bias, arguments.scalar("negative_slope", negative_slope)
-    )
+    return _conv3d(spec, activation, negative_slope, implementation, x, weight, bias)
 
 
 @arguments.unwrapping
@@ -116,6 +120,7 @@ def conv2d(
     *,
     stride: Ints = 1,
     padding: Padding = 0,
+    boundary: Boundary = "zeros",
     dilation: Ints = 1,
     groups: Int = 1,
     activation: Activation | None = None,
@@ -142,10 +147,13 @@ def conv2d(
       stride: the distance between windows: an int, or one for each axis.
       padding: an int; an int or a `(low, high)` pair for each axis, where negative values crop; or
         `"VALID"`, `"SAME"` or `"SAME_LOWER"`, as in `jax.lax`.
+      boundary: what the padding reads: `"zeros"`, or `"border"`, `"reflection"` or `"wrap"`, which
+        are `jnp.pad`'s `"edge"`, `"reflect"` and `"wrap"`.
       dilation: the distance between the kernel's taps: an int, or one for each axis.
       groups: splits the input and output channels into this many independent groups. With `in`
         groups the convolution is depthwise.
-      activation: `None`, `"relu"`, `"relu6"` or `"leaky_relu"`.
+      activation: `None`, `"relu"`, `"relu6"`, `"leaky_relu"`, or any elementwise function, such as
+        `jax.nn.silu`. It is applied before the sums are rounded, on CPU inside the kernel.
       negative_slope: the slope of `"leaky_relu"`. It may be traced.
       precision: as in `jax.lax`. On CPU, `"highest"` rules out Winograd's algorithm, whose rounding
         error is a few times that of a direct sum.
@@ -170,11 +178,9 @@ def conv2d(
       >>> jk.conv2d(batch, weight, stride=2, padding="SAME", activation="relu").shape
       (4, 4, 4, 16)
     """
-    options = Options(stride, padding, dilation, groups, activation, precision)
+    options = Options(stride, padding, dilation, groups, activation, precision, boundary)
     spec = specs.parse(2, x, weight, bias, options, data_format)
-    return _conv2d(
-        spec, implementation, x, weight, bias, arguments.scalar("negative_slope", negative_slope)
-    )
+    return _conv2d(spec, activation, negative_slope, implementation, x, weight, bias)
 
 
 @arguments.unwrapping
@@ -185,6 +191,7 @@ def conv1d(
     *,
     stride: Ints = 1,
     padding: Padding = 0,
+    boundary: Boundary = "zeros",
     dilation: Ints = 1,
     groups: Int = 1,
     activation: Activation | None = None,
@@ -203,6 +210,7 @@ def conv1d(
       bias: `(out,)`, of any float dtype.
       stride: the distance between windows, as in `conv2d`.
       padding: as in `conv2d`. `[((kw - 1) * dilation, 0)]` makes the convolution causal.
+      boundary: what the padding reads, as in `conv2d`.
       dilation: the distance between the kernel's taps, as in `conv2d`.
       groups: the number of independent channel groups, as in `conv2d`.
       activation: applied after the bias, as in `conv2d`.
@@ -222,11 +230,9 @@ def conv1d(
       >>> jk.conv1d(signal, jnp.ones((2, 1, 1)), padding=[(1, 0)]).ravel().tolist()
       [1.0, 3.0, 6.0]
     """
-    options = Options(stride, padding, dilation, groups, activation, precision)
+    options = Options(stride, padding, dilation, groups, activation, precision, boundary)
     spec = specs.parse(1, x, weight, bias, options, data_format)
-    return _conv1d(
-        spec, implementation, x, weight, bias, arguments.scalar("negative_slope", negative_slope)
-    )
+    return _conv1d(spec, activation, negative_slope, implementation, x, weight, bias)
 
 
 @arguments.unwrapping
@@ -240,6 +246,8 @@ def conv_transpose2d(
     output_padding: Ints = 0,
     dilation: Ints = 1,
     groups: Int = 1,
+    activation: Activation | None = None,
+    negative_slope: Float = 0.01,
     precision: Precision = None,
     data_format: DataFormat = "channels_last",
     implementation: Literal["xla", "native"] | None = None,
@@ -268,6 +276,8 @@ def conv_transpose2d(
       output_padding: extra outputs at the high end, fewer than the stride or the dilation.
       dilation: the distance between the kernel's taps, as in `conv2d`.
       groups: the number of independent channel groups, as in `conv2d`.
+      activation: applied after the bias, as in `conv2d`.
+      negative_slope: the slope of `"leaky_relu"`, as in `conv2d`.
       precision: the precision of the products, as in `conv2d`.
       data_format: `"channels_last"`, or `"channels_first"` for PyTorch's layout: `x` of
         `(..., in, H, W)` and `weight` of `(in, out/groups, kh, kw)`.
@@ -283,9 +293,9 @@ def conv_transpose2d(
       >>> jk.conv_transpose2d(image, jnp.ones((2, 2, 1, 1)), stride=2)[..., 0].tolist()
       [[1.0, 1.0, 2.0, 2.0], [1.0, 1.0, 2.0, 2.0]]
     """
-    options = Options(stride, padding, dilation, groups, None, precision)
+    options = Options(stride, padding, dilation, groups, activation, precision)
     spec = specs.parse_transposed(2, x, weight, bias, options, output_padding, data_format)
-    return _conv_transpose2d(spec, implementation, x, weight, bias, 0.0)
+    return _conv_transpose2d(spec, activation, negative_slope, implementation, x, weight, bias)
 
 
 @arguments.unwrapping
@@ -299,6 +309,8 @@ def conv_transpose3d(
     output_padding: Ints = 0,
     dilation: Ints = 1,
     groups: Int = 1,
+    activation: Activation | None = None,
+    negative_slope: Float = 0.01,
     precision: Precision = None,
     data_format: DataFormat = "channels_last",
     implementation: Literal["xla", "native"] | None = None,
@@ -316,6 +328,8 @@ def conv_transpose3d(
       output_padding: extra outputs at the high end, as in `conv_transpose2d`.
       dilation: the distance between the kernel's taps, as in `conv2d`.
       groups: the number of independent channel groups, as in `conv2d`.
+      activation: applied after the bias, as in `conv2d`.
+      negative_slope: the slope of `"leaky_relu"`, as in `conv2d`.
       precision: the precision of the products, as in `conv2d`.
       data_format: `"channels_last"`, or `"channels_first"` for `x` of `(..., in, D, H, W)` and
         `weight` of `(in, out/groups, kd, kh, kw)`.
@@ -331,9 +345,9 @@ def conv_transpose3d(
       >>> jk.conv_transpose3d(volume, weight, stride=2).shape
       (1, 4, 6, 8, 5)
     """
-    options = Options(stride, padding, dilation, groups, None, precision)
+    options = Options(stride, padding, dilation, groups, activation, precision)
     spec = specs.parse_transposed(3, x, weight, bias, options, output_padding, data_format)
-    return _conv_transpose3d(spec, implementation, x, weight, bias, 0.0)
+    return _conv_transpose3d(spec, activation, negative_slope, implementation, x, weight, bias)
 
 
 @arguments.unwrapping
@@ -347,6 +361,8 @@ def conv_transpose1d(
     output_padding: Ints = 0,
     dilation: Ints = 1,
     groups: Int = 1,
+    activation: Activation | None = None,
+    negative_slope: Float = 0.01,
     precision: Precision = None,
     data_format: DataFormat = "channels_last",
     implementation: Literal["xla", "native"] | None = None,
@@ -364,6 +380,8 @@ def conv_transpose1d(
       output_padding: extra outputs at the high end, as in `conv_transpose2d`.
       dilation: the distance between the kernel's taps, as in `conv2d`.
       groups: the number of independent channel groups, as in `conv2d`.
+      activation: applied after the bias, as in `conv2d`.
+      negative_slope: the slope of `"leaky_relu"`, as in `conv2d`.
       precision: the precision of the products, as in `conv2d`.
       data_format: `"channels_last"`, or `"channels_first"` for `x` of `(..., in, W)` and `weight`
         of `(in, out/groups, kw)`.
@@ -379,9 +397,9 @@ def conv_transpose1d(
       >>> jk.conv_transpose1d(signal, weight, stride=2).ravel().tolist()
       [1.0, 10.0, 2.0, 20.0]
     """
-    options = Options(stride, padding, dilation, groups, None, precision)
+    options = Options(stride, padding, dilation, groups, activation, precision)
     spec = specs.parse_transposed(1, x, weight, bias, options, output_padding, data_format)
-    return _conv_transpose1d(spec, implementation, x, weight, bias, 0.0)
+    return _conv_transpose1d(spec, activation, negative_slope, implementation, x, weight, bias)
 
 
 @arguments.unwrapping
@@ -436,7 +454,7 @@ def conv_general_dilated(
       >>> jk.conv_general_dilated(image, weight, (1, 1), "SAME")[0, 0].tolist()
       [[4.0, 6.0, 4.0], [4.0, 6.0, 4.0]]
     """
-    return general.run(
+    return drop_in.run(
         lhs,
         rhs,
         window_strides,

@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 
 from jaxkernels._src import arguments, arrays
-from jaxkernels._src.convolution.spec import ConvSpec
 from jaxkernels._src.ops.conv import xla
+from jaxkernels._src.ops.conv.spec import ConvSpec
 from jaxkernels._src.ops.conv.xla import Window
 
 # Compiling grows with the taps that are written out, and so does a padded copy with its padding.

@@ -1,15 +1,15 @@
 """Portable convolution and transposed convolution of any rank, on `conv_general_dilated`."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxkernels._src import arguments, data_format
-from jaxkernels._src.convolution import epilogue
-from jaxkernels._src.convolution.spec import ConvSpec
+from jaxkernels._src.ops.conv.spec import PAD_MODES, ConvSpec
 from jaxkernels._src.windows import Sliding
 
 
@@ -56,26 +56,41 @@ def weight_gradient(
     return gradient
 
 
-def run(
+def sums(
     spec: ConvSpec,
     x: jax.Array,
     weight: jax.Array,
-    bias: jax.Array | None,
-    negative_slope: Any,
     *,
     transposed: bool,
-    dtype: Any,
     form: Callable[..., jax.Array] = convolve,
 ) -> jax.Array:
-    """The result in the caller's format. With `transposed`, `x` has the output's shape."""
+    """The wide sums in the caller's format. With `transposed`, `x` has the output's shape."""
     x = data_format.to_channels_last(x, spec.channels_first)
     weight = data_format.weight_to_channels_last(weight, spec.channels_first)
     if transposed:
-        sums = _transposed_sums(spec, x, weight, form)
+        y = _transposed_sums(spec, x, weight, form)
     else:
         x, windows = with_windows(spec, x)
-        sums = form(spec, x, weight, windows)
-    return epilogue.finish(spec, sums, bias, negative_slope, dtype)
+        y = form(spec, x, weight, windows)
+    return data_format.from_channels_last(y, spec.channels_first)
+
+
+def with_boundary(spec: ConvSpec, x: jax.Array, channels_first: bool) -> jax.Array:
+    """`x`, padded with what the boundary reads."""
+    edges = [(max(axis.low, 0), max(axis.high, 0)) for axis in spec.axes]
+    edges.insert(0 if channels_first else len(edges), (0, 0))
+    return jnp.pad(x, [(0, 0), *edges], PAD_MODES[spec.boundary])
+
+
+def after_boundary(spec: ConvSpec) -> ConvSpec:
+    """The convolution that takes an image `with_boundary`."""
+    axes = [
+        dataclasses.replace(
+            a, size=a.size + max(a.low, 0) + max(a.high, 0), low=min(a.low, 0), high=min(a.high, 0)
+        )
+        for a in spec.axes
+    ]
+    return dataclasses.replace(spec, axes=tuple(axes), boundary="zeros")
 
 
 def _trips_xla(axis: Sliding) -> bool:
@@ -88,6 +103,8 @@ def _trips_xla(axis: Sliding) -> bool:
 
 def with_windows(spec: ConvSpec, x: jax.Array) -> tuple[jax.Array, list[Window]]:
     """Applies to a channels-last `x` any padding that the convolution cannot be left to."""
+    if spec.boundary != "zeros":
+        return with_windows(after_boundary(spec), with_boundary(spec, x, channels_first=False))
     if not any(axis.low < 0 or axis.high < 0 or _trips_xla(axis) for axis in spec.axes):
         return x, [Window(a.stride, a.dilation, a.low, a.high) for a in spec.axes]
     # Padding before cropping, so that a crop may be longer than the input.

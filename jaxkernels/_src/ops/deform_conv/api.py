@@ -10,8 +10,9 @@ import jax
 from jaxkernels._src import arguments, batch_axes, dispatch
 from jaxkernels._src import data_format as formats
 from jaxkernels._src.arguments import Array, DataFormat, Float, Int, Ints, Precision
-from jaxkernels._src.convolution.native import support
-from jaxkernels._src.convolution.spec import Activation, Options, cast_weight
+from jaxkernels._src.native import choice
+from jaxkernels._src.ops.conv import activations, problem
+from jaxkernels._src.ops.conv.spec import Activation, Options, cast_weight
 from jaxkernels._src.ops.deform_conv import spec as specs
 from jaxkernels._src.ops.deform_conv import xla
 from jaxkernels._src.ops.deform_conv.native import operation
@@ -54,7 +55,8 @@ def _convolve(
         arrays = bias, slope, *xla.operands(spec, x, weight, fields)
         y = dispatch.run_pallas(name, implementation, _KERNELS, xla.channels_last, spec, *arrays)
         return formats.from_channels_last(y, spec.conv.channels_first)
-    implementation = dispatch.settle(name, implementation, support.refusal(spec.conv, x, *fields))
+    refusal = problem.precision_refusal(spec.conv.precision) or choice.array_refusal(x, fields)
+    implementation = dispatch.settle(name, implementation, refusal)
     portable = functools.partial(xla.run, spec)
     if implementation == "xla":
         return portable(x, weight, fields, bias, slope)
@@ -137,7 +139,8 @@ def deform_conv2d(
     spec = specs.parse(2, x, offset, weight, bias, mask, options, data_format)
     slope = arguments.scalar("negative_slope", negative_slope)
     backend = dispatch.parse_implementation("deform_conv2d", implementation, "native", "pallas")
-    return _deform_conv2d((spec, backend), x, offset, weight, bias, mask, slope)
+    run = functools.partial(_deform_conv2d, (spec, backend), x, offset, weight, bias, mask, slope)
+    return activations.with_function(activation, x, run)
 
 
 @arguments.unwrapping
@@ -195,4 +198,5 @@ def deform_conv3d(
     spec = specs.parse(3, x, offset, weight, bias, mask, options, data_format)
     slope = arguments.scalar("negative_slope", negative_slope)
     backend = dispatch.parse_implementation("deform_conv3d", implementation, "native")
-    return _deform_conv3d((spec, backend), x, offset, weight, bias, mask, slope)
+    run = functools.partial(_deform_conv3d, (spec, backend), x, offset, weight, bias, mask, slope)
+    return activations.with_function(activation, x, run)

@@ -3,7 +3,6 @@
 Output pixels are flat. Samples, or columns, are `(N, pixels, taps, offset groups, channels)`.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxkernels._src import arguments, arrays, dispatch
-from jaxkernels._src.convolution import epilogue, operands
+from jaxkernels._src.ops.conv import activations, operands
 from jaxkernels._src.ops.deform_conv.spec import DeformSpec
 from jaxkernels._src.sampler import stencils
 
@@ -98,6 +97,6 @@ def finish(
     spec: DeformSpec, sums: jax.Array, bias: jax.Array | None, slope: Any, dtype: Any
 ) -> jax.Array:
     """The channels-last result, from the sums of `mix`."""
-    conv = dataclasses.replace(spec.conv, channels_first=False)
+    conv = spec.conv
     image = sums.reshape(sums.shape[0], *conv.outs, conv.out_channels)
-    return epilogue.finish(conv, image, bias, slope, dtype)
+    return activations.finish(conv, image, bias, slope, dtype)

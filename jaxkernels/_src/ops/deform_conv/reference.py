@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxkernels._src import arguments, batch_axes, reference_utils
+from jaxkernels._src import arguments, batch_axes
 from jaxkernels._src.arguments import Array, Float, Int, Ints
-from jaxkernels._src.convolution.spec import Options, cast_weight
+from jaxkernels._src.ops.conv import reference as plain
+from jaxkernels._src.ops.conv.spec import Activation, Options, cast_weight
 from jaxkernels._src.ops.deform_conv import spec as specs
 from jaxkernels._src.reference_utils import Float64, widen
 from jaxkernels._src.windows import Padding
@@ -29,7 +30,7 @@ def deform_conv2d(
     padding: Padding = 0,
     dilation: Ints = 1,
     groups: Int = 1,
-    activation: str | None = None,
+    activation: Activation | None = None,
     negative_slope: Float = 0.01,
     data_format: str = "channels_last",
 ) -> Float64:
@@ -37,7 +38,9 @@ def deform_conv2d(
     options = Options(stride, padding, dilation, groups, activation)
     spec = specs.parse(2, x, offset, weight, bias, mask, options, data_format)
     convolve = functools.partial(_convolve, spec, cast_weight(x, weight), bias, negative_slope)
-    return batch_axes.as_one(convolve, len(spec.conv.axes) + 1, x, offset, mask)
+    return plain.with_function(
+        activation, batch_axes.as_one(convolve, len(spec.conv.axes) + 1, x, offset, mask)
+    )
 
 
 @arguments.unwrapping
@@ -52,7 +55,7 @@ def deform_conv3d(
     padding: Padding = 0,
     dilation: Ints = 1,
     groups: Int = 1,
-    activation: str | None = None,
+    activation: Activation | None = None,
     negative_slope: Float = 0.01,
     data_format: str = "channels_last",
 ) -> Float64:
@@ -60,7 +63,9 @@ def deform_conv3d(
     options = Options(stride, padding, dilation, groups, activation)
     spec = specs.parse(3, x, offset, weight, bias, mask, options, data_format)
     convolve = functools.partial(_convolve, spec, cast_weight(x, weight), bias, negative_slope)
-    return batch_axes.as_one(convolve, len(spec.conv.axes) + 1, x, offset, mask)
+    return plain.with_function(
+        activation, batch_axes.as_one(convolve, len(spec.conv.axes) + 1, x, offset, mask)
+    )
 
 
 @np.errstate(invalid="ignore")
@@ -74,7 +79,7 @@ def _convolve(
     mask: Array | None,
 ) -> Float64:
     conv = spec.conv
-    image, weights = reference_utils.conv_operands(conv, x, weight)
+    image, weights = plain.operands(conv, x, weight)
     shape = (len(image), *conv.outs, spec.offset_groups, *conv.kernel)
     channel_axis = 1 if conv.channels_first else -1
     offsets: Any = np.moveaxis(widen(offset), channel_axis, -1).reshape(*shape, len(conv.axes))
@@ -91,8 +96,8 @@ def _convolve(
             ]
             factor = factors.reshape(shape)[..., group, *tap][..., None]
             samples.append(factor * _multilinear(planes, positions))
-        sums += reference_utils.mix_channels(np.concatenate(samples, axis=-1), weights[tap])
-    return reference_utils.conv_result(conv, sums, bias, negative_slope)
+        sums += plain.mix_channels(np.concatenate(samples, axis=-1), weights[tap])
+    return plain.result(conv, sums, bias, negative_slope)
 
 
 def _multilinear(image: Float64, positions: Sequence[Float64]) -> Float64:

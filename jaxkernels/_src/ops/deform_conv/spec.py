@@ -5,8 +5,8 @@ import math
 
 from jaxkernels._src import arguments
 from jaxkernels._src.arguments import Array, ShapeError
-from jaxkernels._src.convolution import spec as conv_spec
-from jaxkernels._src.convolution.spec import ConvSpec, Options
+from jaxkernels._src.ops.conv import spec as conv_spec
+from jaxkernels._src.ops.conv.spec import ConvSpec, Options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ def parse(
         arguments.array_type("mask", mask)
 
     def parse_in(channels_first: bool) -> DeformSpec:
-        conv = conv_spec.parse(rank, x, weight, bias, options, channels_first)
+        conv = conv_spec.parse_in_format(rank, x, weight, bias, options, channels_first)
         batch, taps = x.shape[: -rank - 1], math.prod(conv.kernel)
 
         def channels_of(field: str, array: Array) -> int:

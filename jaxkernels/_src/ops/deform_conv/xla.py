@@ -1,6 +1,5 @@
 """Portable deformable convolution: gather a block's samples, then one matrix product."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkernels._src import arguments, data_format
-from jaxkernels._src.convolution import epilogue
+from jaxkernels._src.ops.conv import activations
 from jaxkernels._src.ops.deform_conv import columns
 from jaxkernels._src.ops.deform_conv.spec import DeformSpec
 from jaxkernels._src.sampler import resample
@@ -66,12 +65,14 @@ def _finished(
     *fields: jax.Array,
 ) -> jax.Array:
     """`convolve` with bias and activation, in `dtype`. Only one block's sums are ever wide."""
-    conv = dataclasses.replace(spec.conv, channels_first=False)
     narrow, wide = x.dtype, arguments.accumulation_dtype(x.dtype)
+    given = {"bias": bias, "slope": slope if spec.conv.activation == "leaky_relu" else None}
+    extras = {name: value for name, value in given.items() if value is not None}
 
-    def finish(samples: jax.Array, weight: jax.Array, *extras: jax.Array) -> jax.Array:
+    def finish(samples: jax.Array, weight: jax.Array, *values: jax.Array) -> jax.Array:
         sums = columns.mix(spec, narrow, samples, weight)
-        return epilogue.finish(conv, sums, *epilogue.unpack(conv, extras), dtype)
+        own = dict(zip(extras, values, strict=True))
+        return activations.finish(spec.conv, sums, own.get("bias"), own.get("slope"), dtype)
 
     groups = x.reshape(*x.shape[:-1], spec.offset_groups, x.shape[-1] // spec.offset_groups)
     return resample.resample(
@@ -80,5 +81,5 @@ def _finished(
         *fields,
         finish=finish,
         # Wide, as the blocks' shares of their gradients are added up.
-        parameters=[jnp.asarray(weight, wide), *epilogue.pack(conv, bias, slope, wide)],
+        parameters=[jnp.asarray(array, wide) for array in (weight, *extras.values())],
     )

@@ -11,12 +11,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxkernels._src.convolution.native.epilogue import Epilogue
+from jaxkernels._src.epilogue.native import Output
 from jaxkernels._src.native import copies, kernel, values
 from jaxkernels._src.native.control import Variable, ceil_div, even_size, loop
 from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, Value, fma, minimum, unravel
+from jaxkernels._src.ops.conv.native import regions
 from jaxkernels._src.ops.conv.native.regions import Axis
+from jaxkernels._src.ops.conv.problem import Problem
 
 # Beyond these, tables or code grow large, and the direct kernel is nearly as fast.
 _MAX_EXTENT, _MAX_UNROLLED = 4096, 1200
@@ -47,17 +50,20 @@ class _Strips:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    axes: Sequence[Axis]
-    strips: Sequence[_Strips]
+    name = "depthwise"
+    axes: tuple[Axis, ...]
+    strips: tuple[_Strips, ...]
     taps: int  # whose weights are in registers together
 
 
-def plan(axes: Sequence[Axis], x: Ref, weight: Ref, y: Ref) -> Plan | None:
+def plan(problem: Problem, target: Target) -> Plan | None:
     """`None` where the direct kernel suits better."""
-    target, last, width = kernel.target(), axes[-1], y.shape[-2]
-    if weight.shape[1] * weight.shape[3] > 1 or 2 * y.shape[-1] <= target.lanes:
+    _, inputs, channels, outputs = problem.weight.shape
+    if inputs * outputs > 1 or 2 * channels <= target.lanes:
         return None
-    if max(y.shape[1:-1]) > _MAX_EXTENT or width < 4 or last.kernel < 2 or last.output_step > 4:
+    axes, outs = regions.of(problem), problem.output_shape[1:-1]
+    last, width = axes[-1], outs[-1]
+    if max(outs) > _MAX_EXTENT or width < 4 or last.kernel < 2 or last.output_step > 4:
         return None
     taps = even_size(last.kernel, _MAX_TAPS)
     size = even_size(width, min(target.registers - taps - 1, _MAX_OUTPUTS), last.output_step)
@@ -66,7 +72,7 @@ def plan(axes: Sequence[Axis], x: Ref, weight: Ref, y: Ref) -> Plan | None:
     for first in range(0, width, size):
         origin = first // last.output_step * last.input_per_output
         products = sorted(
-            _Product(source + i * last.input_per_tap - origin, tap + i * last.tap_step, output)
+            _Product(int(last.source(source, i)) - origin, tap + i * last.tap_step, output)
             for output, (tap, count, source) in enumerate(reads[first : first + size])
             for i in range(count)
         )
@@ -77,7 +83,7 @@ def plan(axes: Sequence[Axis], x: Ref, weight: Ref, y: Ref) -> Plan | None:
             return None
         else:
             strips.append(strip)
-    return Plan(axes, strips, taps)
+    return Plan(axes, tuple(strips), taps)
 
 
 class _Rows:
@@ -106,7 +112,7 @@ class _Rows:
         axis = self._axes[a]
         tap, count, source = (self._reads[a][place[a], i].load() for i in range(3))
         for i in loop(count):
-            reach = (source + i * axis.input_per_tap) * self._x.strides[1 + a]
+            reach = axis.source(source, i) * self._x.strides[1 + a]
             self._list(a + 1, place, offset + reach, number * axis.kernel + tap + i * axis.tap_step)
 
     def __iter__(self) -> Iterator[tuple[Ref, Index]]:
@@ -130,9 +136,12 @@ class _Step(NamedTuple):
     vector: Index
     channel: Index
 
+    def locate(self, output: Index) -> tuple[Ref, Index]:
+        return self.outputs[output], self.channel
 
-def _steps(p: Plan, rows: _Rows, x: Ref, lines: Ref, line: Index) -> Iterator[_Step]:
-    """Loops over an output row, and meanwhile prefetches the next one and its new inputs.
+
+def _steps(p: Plan, rows: _Rows, x: Ref, lines: Ref, line: Index, y: Ref) -> Iterator[_Step]:
+    """Loops over an output row, and meanwhile prefetches the next one of `y` and its new inputs.
 
     A strip visits its memory a vector of channels at a time, which the processor's own prefetcher
     does not follow.
@@ -144,7 +153,7 @@ def _steps(p: Plan, rows: _Rows, x: Ref, lines: Ref, line: Index) -> Iterator[_S
     rows.move_to(line)
     upcoming = [
         (rows.upcoming(), ceil_div(x.strides[-3] * p.axes[-2].input_per_output, steps)),
-        (lines[line + 1], ceil_div(lines.strides[0], steps)),
+        (y.reshape(*lines.shape)[line + 1], ceil_div(lines.strides[0], steps)),
     ]
     for strips in p.strips:
         for i in loop(strips.count):
@@ -167,16 +176,17 @@ def _products(p: Plan, step: _Step, row: Ref, low: int) -> Iterator[tuple[Value,
         yield from ((value, use) for use in uses)
 
 
-def convolve(p: Plan, x: Ref, weight: Ref, y: Ref, epilogue: Epilogue) -> None:
-    kernel.label("depthwise")
-    (width, channels), taps, x = y.shape[-2:], p.axes[-1].kernel, copies.contiguous(x)
-    weight = copies.contiguous(weight, widen=True).reshape(-1, taps, channels)
+def convolve(p: Plan, x: Ref, weight: Ref, output: Output) -> None:
+    """`weight` is `(taps, 1, channels, 1)`, with contiguous channels."""
+    y, taps, x = output.places, p.axes[-1].kernel, copies.contiguous(x)
+    (width, channels), pitch = y.shape[-2:], weight.strides[0]
+    weight = weight.view([weight.shape[0] // taps, taps, channels], [taps * pitch, pitch, 1])
     lanes, lines = min(kernel.target().lanes, channels), y.reshape(-1, width, channels)
     least = _TASK_PRODUCTS // (width * weight.size)
     for first, last in kernel.parallel_ranges(lines.shape[0], least):
         rows = _Rows(p.axes, x, y)
         for line in loop(first, last):
-            for step in _steps(p, rows, x, lines, line):
+            for step in _steps(p, rows, x, lines, line, output.results[0]):
                 sums = [Variable(values.zeros(lanes)) for _ in range(step.strips.size)]
                 for row, number in rows:
                     for low in range(0, taps, p.taps):
@@ -187,13 +197,10 @@ def convolve(p: Plan, x: Ref, weight: Ref, y: Ref, epilogue: Epilogue) -> None:
                         for value, use in _products(p, step, row, low):
                             total = sums[use.output]
                             total.value = fma(value, factors[use.tap], total.value)
-                results = [epilogue(total.value, step.channel) for total in sums]
-                for i, result in enumerate(results):
-                    step.outputs[i].store(result)
+                output.store_tile([[total.value] for total in sums], [0], step.locate)
 
 
 def weight_gradient(p: Plan, x: Ref, g: Ref, gradient: Ref) -> None:
-    kernel.label("depthwise")
     x, g = copies.contiguous(x), copies.contiguous(g)
     (width, channels), taps = g.shape[-2:], p.axes[-1].kernel
     lanes, lines = min(kernel.target().lanes, channels), g.reshape(-1, width, channels)
@@ -206,7 +213,7 @@ def weight_gradient(p: Plan, x: Ref, g: Ref, gradient: Ref) -> None:
             totals = kernel.private(gradient.shape[0] // taps, vectors, taps, lanes)
             copies.clear(totals)
             for line in loop(part * count // parts, (part + 1) * count // parts):
-                for step in _steps(p, rows, x, lines, line):
+                for step in _steps(p, rows, x, lines, line, g):
                     cotangents = [step.outputs[i].load(lanes) for i in range(step.strips.size)]
                     for row, number in rows:
                         for low in range(0, taps, p.taps):

@@ -2,17 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
-from jaxkernels._src.convolution.native import products, tiles, weight_sums
-from jaxkernels._src.convolution.native.epilogue import Epilogue
-from jaxkernels._src.convolution.native.tiles import Lanes, Tile
+from jaxkernels._src.epilogue.native import Output
 from jaxkernels._src.native import copies, kernel, values
 from jaxkernels._src.native.control import ceil_div, even_size, loop, overlapping
 from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, Value, index, minimum, unravel
-from jaxkernels._src.ops.conv.native import regions
+from jaxkernels._src.ops.conv.native import packing, products, regions, tiles, weight_sums
 from jaxkernels._src.ops.conv.native.regions import Axis, Region
+from jaxkernels._src.ops.conv.native.tiles import Lanes, Tile
+from jaxkernels._src.ops.conv.problem import Problem
 
 # Weights that stay close at hand while a block of pixels passes, and weights so few that all of
 # them stay in L1.
@@ -24,6 +25,8 @@ _TASK_PRODUCTS = 1 << 16
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    name = "direct"
+    axes: tuple[Axis, ...]
     tile: Tile
     pixels: int  # in a block
     sweep: int  # pixels that take a panel before the next panel is read
@@ -35,10 +38,11 @@ class Plan:
     splits: int
 
 
-def plan(axes: Sequence[Axis], x: Ref, weight: Ref) -> Plan:
+def plan(problem: Problem, target: Target) -> Plan:
+    axes, weight = regions.of(problem), problem.weight
     taps, inputs, groups, outputs = weight.shape
     used = math.prod(axis.most_taps for axis in axes)
-    tile = tiles.choose(kernel.target(), groups, inputs, outputs, used)
+    tile = tiles.choose(target, groups, inputs, outputs, used)
     chunk = _CHUNK_WEIGHTS // tile.width
     if tile.along is Lanes.OUTPUTS:
         inputs = min(even_size(inputs, chunk, 4), inputs)
@@ -48,29 +52,26 @@ def plan(axes: Sequence[Axis], x: Ref, weight: Ref) -> Plan:
     if tile.spans_groups:
         sweep = 2 * tile.rows
 
-    total = x.shape[0] * math.prod(axis.covered for axis in axes)
-    work = x.shape[0] * math.prod(axis.products for axis in axes) * weight.size // taps
-    tasks = max(1, min(kernel.enough_tasks(), work // _TASK_PRODUCTS))
+    total = problem.batch * math.prod(axis.covered for axis in axes)
+    work = regions.pairs(problem) * weight.size // taps
+    tasks = max(1, min(kernel.enough_tasks(target), work // _TASK_PRODUCTS))
     # Every task reads all of what is not split, so the larger array is split first.
-    splits = min(tile.panels, tasks) if weight.size > x.size else 1
+    splits = min(tile.panels, tasks) if weight.size > math.prod(problem.input_shape) else 1
     parts = max(1, min(ceil_div(tasks, splits), total // pixels))
     splits = min(tile.panels, ceil_div(tasks, parts))
-    return Plan(tile, pixels, sweep, chunk_taps, inputs, parts, splits)
+    return Plan(axes, tile, pixels, sweep, chunk_taps, inputs, parts, splits)
 
 
-def convolve(axes: Sequence[Axis], x: Ref, weight: Ref, y: Ref, epilogue: Epilogue) -> None:
-    """`weight` is `(taps, inputs, groups, outputs)`, with any strides."""
-    kernel.label("direct")
-    p = plan(axes, x, weight)
-    tile = p.tile
+def convolve(p: Plan, x: Ref, weight: packing.Source, output: Output) -> None:
+    axes, tile, y = p.axes, p.tile, output.places
     x = copies.contiguous(x, widen=tile.along is Lanes.OUTPUTS)
-    weights = products.pack(tile, weight)
-    if any(axis.covered < size for axis, size in zip(axes, y.shape[1:-1], strict=True)):
-        _fill(y, epilogue)
+    weights = weight.panels(tile)
+    if any(axis.covered < axis.window.out for axis in axes):
+        _fill(output)
     for task in kernel.parallel(p.parts * p.splits):
         part, split = unravel(task, [p.parts, p.splits])
         panels = split * tile.panels // p.splits, (split + 1) * tile.panels // p.splits
-        block = _Block(p, x, y, weights, epilogue, weight.shape[0])
+        block = _Block(p, x, weights, output)
         for region, start, stop in regions.shares(axes, x, y, part, p.parts, p.pixels):
             block.select_taps(region)
             for first in loop(start, stop, p.pixels):
@@ -79,7 +80,7 @@ def convolve(axes: Sequence[Axis], x: Ref, weight: Ref, y: Ref, epilogue: Epilog
                 for sweep in loop(0, count, p.sweep):
                     rows = minimum(count - sweep, p.sweep) if p.sweep > tile.rows else tile.rows
                     for panel in loop(*panels):
-                        for chunk in _chunks(p, axes, region.taps):
+                        for chunk in _chunks(p, region.taps):
                             for row in loop(0, rows, tile.rows):
                                 block.multiply(sweep + row, panel, chunk)
 
@@ -87,11 +88,9 @@ def convolve(axes: Sequence[Axis], x: Ref, weight: Ref, y: Ref, epilogue: Epilog
 class _Block:
     """A task's current pixels and taps, as offsets."""
 
-    def __init__(
-        self, p: Plan, x: Ref, y: Ref, weights: products.Weights, epilogue: Epilogue, taps: int
-    ) -> None:
-        self._p, self._x, self._y, self._weights, self._epilogue = p, x, y, weights, epilogue
-        self._taps = kernel.private(taps, 2, dtype="int64")
+    def __init__(self, p: Plan, x: Ref, weights: packing.Panels, output: Output) -> None:
+        self._p, self._x, self._weights, self._output = p, x, weights, output
+        self._taps = kernel.private(math.prod(axis.kernel for axis in p.axes), 2, dtype="int64")
         self._pixels = kernel.private(p.pixels + p.tile.rows, 2, dtype="int64")
         self._partial = kernel.private(p.pixels, p.tile.span)
 
@@ -122,9 +121,12 @@ class _Block:
             reach, tap = self._taps[i, 0].load(), self._taps[i, 1].load()
             weights = self._weights(panel)[tap]
             sums.add_tap([pixel.shift(reach) for pixel in inputs], weights, *chunk.inputs)
+
+        def locate(m: Index) -> tuple[Ref, Index]:
+            return self._output.places.shift(self._pixels[row:][m, 1].load() + channel), channel
+
         for totals in sums.carry(self._partial[row:], chunk.is_first, chunk.is_last):
-            targets = (self._y.shift(pixel[1].load()) for pixel in pixels)
-            self._epilogue.store(tile, totals, targets, channel)
+            self._output.store_tile(totals, tile.starts, locate)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,9 +137,9 @@ class _Chunk:
     is_last: Value | bool = True
 
 
-def _chunks(p: Plan, axes: Sequence[Axis], taps: Index) -> Iterator[_Chunk]:
+def _chunks(p: Plan, taps: Index) -> Iterator[_Chunk]:
     inputs = p.tile.inputs
-    if p.inputs == inputs and p.taps >= math.prod(axis.most_taps for axis in axes):
+    if p.inputs == inputs and p.taps >= math.prod(axis.most_taps for axis in p.axes):
         yield _Chunk((0, taps), (0, inputs))
         return
     for tap in loop(0, taps, p.taps):
@@ -147,20 +149,43 @@ def _chunks(p: Plan, axes: Sequence[Axis], taps: Index) -> Iterator[_Chunk]:
             yield _Chunk((tap, ends[0]), (k, ends[1]), index(tap + k).equals(0), is_last)
 
 
-def _fill(y: Ref, epilogue: Epilogue) -> None:
+def _fill(output: Output) -> None:
     """Gives every pixel the result of one that no tap reaches."""
-    pixels, channels = y.reshape(-1, y.shape[-1]), y.shape[-1]
+    channels = output.places.shape[-1]
+    pixels = output.places.reshape(-1, channels)
     lanes = min(kernel.target().lanes, channels)
     for first, last in kernel.parallel_ranges(pixels.shape[0], copies.TASK_ELEMENTS // channels):
         for pixel in loop(first, last):
             for channel in overlapping(channels, lanes):
-                pixels[pixel, channel].store(epilogue(values.zeros(lanes), channel))
+                output.store(values.zeros(lanes), pixels[pixel, channel], channel)
 
 
-def weight_gradient(axes: Sequence[Axis], x: Ref, g: Ref, gradient: Ref) -> None:
+@dataclasses.dataclass(frozen=True)
+class Gradient:
+    name = "direct"
+    axes: tuple[Axis, ...]
+    # Whether it is summed as that of the transposed convolution, whose outputs are our inputs.
+    is_transposed: bool
+    sums: weight_sums.Plan
+
+
+def plan_gradient(problem: Problem, target: Target) -> Gradient:
+    _, inputs, _, outputs = problem.weight.shape
+    can_transpose = all(w.spread == 1 and w.boundary == "zeros" for w in problem.windows)
+    # Few outputs would leave lanes idle.
+    is_transposed = can_transpose and outputs < min(inputs, target.lanes)
+    summed = problem.transposed if is_transposed else problem
+    axes = regions.of(summed)
+    pixels = problem.batch * math.prod(axis.covered for axis in axes)
+    sums = weight_sums.plan(summed.weight.shape, pixels, target, problem.spare_bytes)
+    return Gradient(axes, is_transposed, sums)
+
+
+def weight_gradient(plan: Gradient, x: Ref, g: Ref, gradient: Ref) -> None:
     """`gradient` is `(taps, inputs, groups, outputs)`, with any strides."""
-    kernel.label("direct")
-    p = weight_sums.plan(gradient, x.shape[0] * math.prod(axis.covered for axis in axes))
+    p, axes = plan.sums, plan.axes
+    if plan.is_transposed:
+        x, g, gradient = g, x, packing.flipped(gradient).transpose(0, 3, 2, 1)
     x, g = copies.contiguous(x, widen=p.tile.along is Lanes.OUTPUTS), copies.contiguous(g)
     pitch = x.shape[-1] * axes[-1].input_per_output
     for chunk in weight_sums.chunks(p, gradient):

@@ -1,16 +1,16 @@
 """Depthwise convolution with vectors along the width, and its weights' gradient.
 
 It serves channels-first arrays as they are, and images whose few channels would not fill a vector.
-A step copies a band of one channel's rows between zeros, so its loops have no edges. Within a
+A step copies a band of one channel's rows with their padding, so its loops have no edges. Within a
 column of vectors, each input is loaded once for several kernel rows.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from jaxkernels._src.convolution.native import layouts
-from jaxkernels._src.convolution.native.epilogue import Epilogue
+from jaxkernels._src.epilogue.native import Output
 from jaxkernels._src.native import copies, kernel, values
 from jaxkernels._src.native.control import (
     Variable,
@@ -22,9 +22,10 @@ from jaxkernels._src.native.control import (
     pieces,
 )
 from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, Value, fma, minimum, unravel, within
 from jaxkernels._src.ops.conv.native import regions
-from jaxkernels._src.windows import Sliding
+from jaxkernels._src.ops.conv.problem import Problem, Window
 
 # Elements of a band's copy: what L1 holds, and what is too much.
 _BAND, _MAX_BAND = 1 << 12, 1 << 19
@@ -36,9 +37,10 @@ _TASK_PRODUCTS = 1 << 17
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    depth: Sliding
-    down: Sliding
-    across: Sliding
+    name = "planes"
+    depth: Window
+    down: Window
+    across: Window
     rows: int  # of a register tile
     band: int  # output rows
     taps: int  # kernel rows whose weights are in registers together
@@ -55,15 +57,18 @@ class Plan:
         return [self.depth.out, ceil_div(self.down.out, self.band)]
 
 
-def plan(axes: Sequence[Sliding], weight: Ref, channels_first: bool) -> Plan | None:
+def plan(problem: Problem, target: Target) -> Plan | None:
     """`None` where vectors along the channels suit better."""
-    target, (_, inputs, channels, outputs) = kernel.target(), weight.shape
-    depth, down, across = layouts.three_axes(axes)
-    fills_vectors = 2 * channels > target.lanes
-    if inputs * outputs > 1 or (fills_vectors and not (channels_first and len(axes) == 2)):
+    (_, inputs, channels, outputs), windows = problem.weight.shape, problem.windows
+    depth, down, across = problem.three_windows
+    has_planes = problem.channels_first and len(windows) == 2
+    if inputs * outputs > 1 or (2 * channels > target.lanes and not has_planes):
+        return None
+    reads_image = -across.size < across.low < across.reach
+    if any(window.spread > 1 for window in windows) or not reads_image:
         return None
     # This kernel multiplies the padding, too.
-    useful = math.prod(regions.forward(a).products / (a.out * a.kernel) for a in axes)
+    useful = regions.pairs(problem) / (problem.pixels * problem.weight.shape[0])
     if 2 * across.out <= target.lanes or across.stride > 4 or down.out < 4 or useful < 0.25:
         return None
     taps = even_size(down.kernel, _MAX_TAPS)
@@ -73,7 +78,7 @@ def plan(axes: Sequence[Sliding], weight: Ref, channels_first: bool) -> Plan | N
     return p if math.prod(p.band_shape) <= _MAX_BAND else None
 
 
-def as_planes(image: Ref) -> Ref:
+def _as_planes(image: Ref) -> Ref:
     """`(N, C, *spatial)`, from a channels-last view."""
     return image.transpose(0, len(image.shape) - 1, *range(1, len(image.shape) - 1))
 
@@ -93,15 +98,23 @@ class _Band:
         depth, down, across = self._p.depth, self._p.down, self._p.across
         start, stop = max(-across.low, 0), min(across.size, across.reach - across.low)
         lanes = min(kernel.target().lanes, stop - start)
+        margins = [(0, start + across.low), (stop + across.low, across.reach)]
+        if across.boundary == "zeros":
+            margins = []
         for k in loop(depth.kernel):
-            z = frame * depth.stride + k * depth.dilation - depth.low
+            z = regions.folded(depth, frame * depth.stride + k * depth.dilation - depth.low)
             for i in loop(self._rows.shape[1]):
-                y = first_row * down.stride + i - down.low
+                y = regions.folded(down, first_row * down.stride + i - down.low)
                 source, row = volume[z, y, start], self._rows[k, i, start + across.low]
                 for inside in either(within(z, depth.size) & within(y, down.size)):
                     for j in overlapping(stop - start, lanes, unroll=8):
                         value = source.shift(j).load(lanes) if inside else values.zeros(lanes)
                         row.shift(j).store(value)
+                    for margin in margins:
+                        for j in loop(*margin):
+                            at = regions.folded(across, j - across.low)
+                            value = volume[z, y, at].load() if inside else values.zeros(1)
+                            self._rows[k, i, j].store(value)
 
     def columns(
         self, row: Index, rows: int, column: Index, lanes: int
@@ -131,12 +144,14 @@ class _Band:
                     yield tap, taps, products(corner, taps)
 
 
-def convolve(p: Plan, x: Ref, weight: Ref, y: Ref, epilogue: Epilogue) -> None:
-    """`x` and `y` are `(N, C, *spatial)`, with any strides."""
-    kernel.label("planes")
-    x, lanes = _with_depth(copies.contiguous(x)), min(kernel.target().lanes, p.across.out)
+def convolve(p: Plan, x: Ref, weight: Ref, output: Output) -> None:
+    x, lanes = (
+        _with_depth(copies.contiguous(_as_planes(x))),
+        min(kernel.target().lanes, p.across.out),
+    )
     steps = [*x.shape[:2], *p.bands]
-    with copies.written_contiguously(y) as result:
+    with output.viewed(_as_planes).row_major() as result:
+        y = _with_depth(result.places)
         least = _TASK_PRODUCTS // (p.band * p.across.out * weight.shape[0])
         for first, last in kernel.parallel_ranges(math.prod(steps), least):
             band = _Band(p)
@@ -152,16 +167,21 @@ def convolve(p: Plan, x: Ref, weight: Ref, y: Ref, epilogue: Epilogue) -> None:
                             factors = [below[i * p.across.kernel].load() for i in range(taps)]
                             for value, i, output in products:
                                 sums[output].value = fma(value, factors[i], sums[output].value)
-                        corner = _with_depth(result)[image, channel, frame, top + row :, column]
-                        results = [epilogue(total.value, channel, channels=1) for total in sums]
-                        for i, vector in enumerate(results):
-                            corner[i].store(vector)
+                        corner = y[image, channel, frame, top + row :, column]
+                        result.store_tile(
+                            [[total.value] for total in sums],
+                            [0],
+                            functools.partial(_locate, corner, channel),
+                            one_channel=True,
+                        )
+
+
+def _locate(corner: Ref, channel: Index, row: Index) -> tuple[Ref, Index]:
+    return corner[row], channel
 
 
 def weight_gradient(p: Plan, x: Ref, g: Ref, gradient: Ref) -> None:
-    """`x` and `g` are `(N, C, *spatial)`, with any strides."""
-    kernel.label("planes")
-    x, g = _with_depth(copies.contiguous(x)), _with_depth(copies.contiguous(g))
+    x, g = (_with_depth(copies.contiguous(_as_planes(image))) for image in (x, g))
     (taps, _, channels, _), steps = gradient.shape, [x.shape[0], *p.bands]
     lanes, count = min(kernel.target().lanes, p.across.out), math.prod(steps)
     parts = min(count, ceil_div(kernel.enough_tasks(), channels))

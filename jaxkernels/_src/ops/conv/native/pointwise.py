@@ -6,19 +6,20 @@ tile's rows are output channels, and its panel is a run of pixels.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from jaxkernels._src.convolution.native import tiles
-from jaxkernels._src.convolution.native.epilogue import Epilogue
-from jaxkernels._src.convolution.native.products import Sums
-from jaxkernels._src.convolution.native.tiles import Tile
+from jaxkernels._src.epilogue.native import Output
 from jaxkernels._src.native import copies, kernel
 from jaxkernels._src.native.control import ceil_div, either, even_size, loop, overlapping
 from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, index, minimum, unravel
-from jaxkernels._src.ops.conv.native import regions
-from jaxkernels._src.windows import UNIT_AXIS, Sliding
+from jaxkernels._src.ops.conv.native import packing, regions, tiles
+from jaxkernels._src.ops.conv.native.products import Sums
+from jaxkernels._src.ops.conv.native.tiles import Tile
+from jaxkernels._src.ops.conv.problem import UNIT_WINDOW, Problem
 
 # The values of a block's copy, which stays in L2, and the most that are worth trying.
 _BLOCK_VALUES, _MAX_BLOCK_VALUES = 1 << 16, 1 << 17
@@ -31,28 +32,24 @@ _MAX_GRADIENT_CHANNELS = 640
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    name = "pointwise"
     # The first axis, if the window extends along it. A frame is one step on it.
     frames: regions.Axis
     pixels: int  # of a frame
     tile: Tile
 
 
-def plan(axes: Sequence[Sliding], weight: Ref, *, transposed: bool) -> Plan | None:
-    """`weight` is `(taps, inputs, groups, outputs)`."""
-    taps, inputs, groups, _ = weight.shape
-    first, *others = (UNIT_AXIS, *axes) if _is_pointwise(axes[0]) else axes
-    if groups > 1 or not others or not all(map(_is_pointwise, others)):
+def plan(problem: Problem, target: Target) -> Plan | None:
+    (taps, inputs, groups, _), windows = problem.weight.shape, problem.windows
+    first, *others = (UNIT_WINDOW, *windows) if windows[0].is_pointwise else windows
+    if not problem.channels_first or groups > 1 or not all(w.is_pointwise for w in others):
         return None
-    pixels, target = math.prod(axis.size for axis in others), kernel.target()
+    pixels = math.prod(window.size for window in others)
     tile = tiles.along_outputs(target, 1, inputs, pixels)
     use = pixels / (tile.panels * len(tile.starts) * target.lanes)
     if use < _LEAST_USE or taps * inputs * tile.width > _MAX_BLOCK_VALUES:
         return None
-    return Plan((regions.transposed if transposed else regions.forward)(first), pixels, tile)
-
-
-def _is_pointwise(axis: Sliding) -> bool:
-    return (axis.kernel, axis.stride, axis.low, axis.out) == (1, 1, 0, axis.size)
+    return Plan(regions.along(first), pixels, tile)
 
 
 def _planes(image: Ref, pixels: int) -> Ref:
@@ -62,10 +59,11 @@ def _planes(image: Ref, pixels: int) -> Ref:
     return image.view([batch, math.prod(spatial) // pixels, channels, pixels], strides)
 
 
-def convolve(p: Plan, x: Ref, weight: Ref, y: Ref, epilogue: Epilogue) -> None:
-    kernel.label("pointwise")
-    x, y, tile = _planes(x, p.pixels), _planes(y, p.pixels), p.tile
-    weights = copies.contiguous(weight[:, :, 0].transpose(2, 0, 1), widen=True)
+def convolve(p: Plan, x: Ref, weight: packing.Source, output: Output) -> None:
+    x, y, tile = _planes(x, p.pixels), _planes(output.places, p.pixels), p.tile
+    stored = packing.view(weight.layout, weight.array)[:, :, 0]
+    weights = copies.contiguous(stored.transpose(2, 0, 1), widen=True).transpose(1, 0, 2)
+    weights = packing.in_order(weight.layout, weights).transpose(1, 0, 2)
     outputs, _, inputs = weights.shape
     taps, rows = p.frames.most_taps, min(tile.rows, outputs)
     reads = kernel.table(p.frames.reads(y.shape[1]))
@@ -83,20 +81,22 @@ def convolve(p: Plan, x: Ref, weight: Ref, y: Ref, epilogue: Epilogue) -> None:
             first_tap, count, source = (reads[frame, i].load() for i in range(3))
             for tap in loop(count):
                 for i in loop(inputs):
-                    plane = x[image, source + tap * p.frames.input_per_tap, i]
+                    plane = x[image, p.frames.source(source, tap), i]
                     for panel, pixel in _panels(tile, number, panels):
                         for start in tile.starts:
                             block[panel, tap, i, start].store(plane[pixel:][start].load(tile.lanes))
-            for output in overlapping(outputs, rows):
+            for channel in overlapping(outputs, rows):
                 for panel, pixel in _panels(tile, number, panels):
                     sums = Sums(tile, rows)
                     for tap in loop(count):
-                        factors = weights[output:, first_tap + tap * p.frames.tap_step]
+                        factors = weights[channel:, first_tap + tap * p.frames.tap_step]
                         sums.add_tap([factors[m] for m in range(rows)], block[panel, tap])
-                    for m, row in enumerate(sums.rows()):
-                        results = [epilogue(total, output + m, channels=1) for total in row]
-                        for start, result in zip(tile.starts, results, strict=True):
-                            y[image, frame, output:, pixel:][m, start].store(result)
+                    locate = functools.partial(_locate, y[image, frame, channel:, pixel], channel)
+                    output.store_tile(sums.rows(), tile.starts, locate, one_channel=True)
+
+
+def _locate(corner: Ref, channel: Index, row: Index) -> tuple[Ref, Index]:
+    return corner[row], channel + row
 
 
 def _panels(tile: Tile, block: Index, size: int) -> Iterator[tuple[Index, Index]]:
@@ -105,18 +105,15 @@ def _panels(tile: Tile, block: Index, size: int) -> Iterator[tuple[Index, Index]
         yield panel, tile.place(block * size + panel)[1]
 
 
-def suits_gradient(p: Plan, g: Ref, gradient: Ref) -> bool:
+def suits_gradient(p: Plan, problem: Problem, target: Target) -> bool:
     """Short dot products are slow, and with many channels, transposing the images costs little."""
-    _, inputs, _, outputs = gradient.shape
-    is_long = (
-        p.pixels >= _DOT_PIXELS // 4 and g.size // outputs >= _DOT_PIXELS * kernel.target().threads
-    )
+    _, inputs, _, outputs = problem.weight.shape
+    is_long = p.pixels >= _DOT_PIXELS // 4 and problem.pixels >= _DOT_PIXELS * target.threads
     return is_long and inputs + outputs <= _MAX_GRADIENT_CHANNELS
 
 
 def weight_gradient(p: Plan, x: Ref, g: Ref, gradient: Ref) -> None:
     """Each weight's is a dot product of two planes, which is summed a block of pixels at a time."""
-    kernel.label("pointwise")
     x, g, target = _planes(x, p.pixels), _planes(g, p.pixels), kernel.target()
     taps, inputs, _, outputs = gradient.shape
     size = even_size(
@@ -127,7 +124,8 @@ def weight_gradient(p: Plan, x: Ref, g: Ref, gradient: Ref) -> None:
     reads = kernel.table(p.frames.reads(g.shape[1]))
     counts = [g.shape[0], ceil_div(p.pixels, size), g.shape[1]]
     steps = math.prod(counts)
-    parts = kernel.part_count(1, min(steps, kernel.memory_budget() // (4 * gradient.size)))
+    affordable = kernel.memory_budget() // (4 * gradient.size)
+    parts = kernel.part_count(1, min(steps, affordable))
     with copies.summed(gradient[:, :, 0].transpose(2, 1, 0), parts) as partial:
         for part in kernel.parallel(parts):
             samples, cotangents = (kernel.private(n, size, staggered=True) for n in (columns, rows))
@@ -139,13 +137,13 @@ def weight_gradient(p: Plan, x: Ref, g: Ref, gradient: Ref) -> None:
                 first_tap, count, source = (reads[frame, i].load() for i in range(3))
                 _copy_block(cotangents, g[image, frame], number)
                 for tap in loop(count):
-                    _copy_block(samples, x[image, source + tap * p.frames.input_per_tap], number)
+                    _copy_block(samples, x[image, p.frames.source(source, tap)], number)
                     for o in loop(0, rows, tile.rows):
                         for i in loop(0, columns, tile.width):
                             sums = Sums(tile)
                             factors = [cotangents[o:][m] for m in range(tile.rows)]
                             sums.add_tap(factors, samples[i:].transpose(1, 0))
-                            corner = totals[first_tap + tap, o:, i]
+                            corner = totals[first_tap + tap * p.frames.tap_step, o:, i]
                             sums.add_to([corner[m] for m in range(tile.rows)], is_first=False)
             for o in loop(outputs):
                 for i in loop(inputs):

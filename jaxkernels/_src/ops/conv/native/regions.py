@@ -1,15 +1,16 @@
 """Splits the output into boxes whose pixels all use the same taps.
 
 Padding, cropping, dilation and the phases of a transposed stride then need no code of their own,
-and no product with padding is ever computed. A register tile takes any pixels of a region, across
+and no product with zero padding is ever computed. A register tile takes any pixels of a region, across
 rows and images, so small images fill it too.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -17,8 +18,8 @@ import numpy.typing as npt
 from jaxkernels._src.native import kernel
 from jaxkernels._src.native.control import Variable, ceil_div, loop, repeat_while, when
 from jaxkernels._src.native.refs import Ref
-from jaxkernels._src.native.values import Index, index, minimum, unravel
-from jaxkernels._src.windows import Sliding
+from jaxkernels._src.native.values import Index, index, maximum, minimum, unravel
+from jaxkernels._src.ops.conv.problem import Problem, Window
 
 
 class Run(NamedTuple):
@@ -33,30 +34,43 @@ class Run(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
-    kernel: int
+    window: Window
     output_step: int
     input_per_output: int
     tap_step: int
     input_per_tap: int
     runs: tuple[Run, ...] = ()
 
-    def with_phase(self, phase: Run, size: int) -> "Axis":
-        """Adds the runs of `phase` that are left when taps outside `size` inputs are dropped."""
-        reads = [phase.input + tap * self.input_per_tap for tap in range(phase.taps)]
+    @property
+    def kernel(self) -> int:
+        return self.window.kernel
+
+    def runs_of(self, phase: Run) -> Iterator[Run]:
+        """Splits `phase` where its taps cross an edge of the input."""
+        size, step = self.window.size, self.input_per_tap
+        reads = [phase.input + tap * step for tap in range(phase.taps)]
         crossings = {ceil_div(edge - r, self.input_per_output) for r in reads for edge in (0, size)}
         edges = sorted({0, phase.outputs} | {i for i in crossings if 0 < i < phase.outputs})
-        runs = []
         for first, last in itertools.pairwise(edges):
             start = phase.input + first * self.input_per_output
-            # Seen from the far end, taps that step backwards step forwards.
-            near = start if self.input_per_tap > 0 else size - 1 - start
-            low = max(ceil_div(-near, abs(self.input_per_tap)), 0)
-            high = min(ceil_div(size - near, abs(self.input_per_tap)), phase.taps)
-            if low < high:
-                output = phase.output + first * self.output_step
-                tap, source = phase.tap + low * self.tap_step, start + low * self.input_per_tap
-                runs.append(Run(output, last - first, tap, high - low, source))
-        return dataclasses.replace(self, runs=(*self.runs, *runs))
+            low, high = (
+                max(ceil_div(-start, step), 0),
+                min(ceil_div(size - start, step), phase.taps),
+            )
+            if self.window.boundary != "zeros" and high - low < phase.taps:
+                # Each of these outputs reads the boundary in a pattern of its own.
+                for i in range(first, last):
+                    yield Run(i, 1, 0, phase.taps, phase.input + i * self.input_per_output)
+            elif low < high:
+                output, tap = (
+                    phase.output + first * self.output_step,
+                    phase.tap + low * self.tap_step,
+                )
+                yield Run(output, last - first, tap, high - low, start + low * step)
+
+    def source(self, start: Index, tap: Index) -> Index:
+        """The input that a run's `tap`th tap reads, if its first reads position `start`."""
+        return folded(self.window, start + tap * self.input_per_tap)
 
     def reads(self, outputs: int) -> npt.NDArray[np.int64]:
         """For each output: its first tap, its number of taps, and the first tap's input."""
@@ -81,21 +95,50 @@ class Axis:
         return sum(run.outputs * run.taps for run in self.runs)
 
 
-def forward(axis: Sliding) -> Axis:
-    phase = Run(0, axis.out, 0, axis.kernel, -axis.low)
-    return Axis(axis.kernel, 1, axis.stride, 1, axis.dilation).with_phase(phase, axis.size)
+def folded(window: Window, position: Any) -> Any:
+    """The input that `position` reads, by the window's boundary. With zeros it may lie outside."""
+    if window.boundary == "zeros":
+        return position
+    if window.boundary == "border":
+        return maximum(minimum(position, window.size - 1), 0)
+    period = window.size if window.boundary == "wrap" else max(2 * window.size - 2, 1)
+    # A kernel's remainder takes no negative number.
+    position = (position + ceil_div(abs(window.low), period) * period) % period
+    return position if window.boundary == "wrap" else minimum(position, period - position)
 
 
-def transposed(axis: Sliding) -> Axis:
-    """From the convolution's outputs back to its inputs, in a phase for each step of the stride."""
-    common = math.gcd(axis.stride, axis.dilation)
-    result = Axis(axis.kernel, axis.stride, 1, axis.stride // common, -axis.dilation // common)
-    for tap in range(min(axis.kernel, result.tap_step)):
-        shift, first = divmod(tap * axis.dilation - axis.low, axis.stride)
-        outputs = range(first, axis.size, axis.stride)
-        taps = range(tap, axis.kernel, result.tap_step)
-        result = result.with_phase(Run(first, len(outputs), tap, len(taps), -shift), axis.out)
-    return result
+@functools.lru_cache(maxsize=256)
+def along(window: Window) -> Axis:
+    """Between inputs that are spread out, only some taps meet one. Such outputs form a phase."""
+    spread = window.spread
+    with_stride, with_dilation = math.gcd(spread, window.stride), math.gcd(spread, window.dilation)
+    axis = Axis(
+        window,
+        output_step=spread // with_stride,
+        input_per_output=window.stride // with_stride,
+        tap_step=spread // with_dilation,
+        input_per_tap=window.dilation // with_dilation,
+    )
+    runs: list[Run] = []
+    for tap in range(min(window.kernel, axis.tap_step)):
+        offset = tap * window.dilation - window.low
+        if offset % with_stride == 0:
+            inverse = pow(axis.input_per_output, -1, axis.output_step)
+            first = -offset // with_stride * inverse % axis.output_step
+            outputs = len(range(first, window.out, axis.output_step))
+            taps = len(range(tap, window.kernel, axis.tap_step))
+            source = (first * window.stride + offset) // spread
+            runs += axis.runs_of(Run(first, outputs, tap, taps, source))
+    return dataclasses.replace(axis, runs=tuple(runs))
+
+
+def of(problem: Problem) -> tuple[Axis, ...]:
+    return tuple(map(along, problem.windows))
+
+
+def pairs(problem: Problem) -> int:
+    """How many times a tap meets a pixel."""
+    return problem.batch * math.prod(axis.products for axis in of(problem))
 
 
 def _dot(a: Sequence[Index], b: Sequence[Index]) -> Index:
@@ -113,10 +156,12 @@ class Region:
                 for a, run in zip(axes, runs, strict=True)
             ]
 
-        output, outputs, self._first_tap, self._taps, start = map(field, range(len(Run._fields)))
+        output, outputs, self._first_tap, self._taps, self._starts = map(
+            field, range(len(Run._fields))
+        )
         self._axes, self._x_strides = axes, x.strides[1:-1]
         self._sizes = [x.shape[0], *outputs]
-        self._firsts = _dot(start, x.strides[1:-1]), _dot(output, y.strides[1:-1])
+        self._firsts = _dot(self._starts, x.strides[1:-1]), _dot(output, y.strides[1:-1])
         self._steps = (
             np.multiply(x.strides[:-1], [1, *(axis.input_per_output for axis in axes)]).tolist(),
             np.multiply(y.strides[:-1], [1, *(axis.output_step for axis in axes)]).tolist(),
@@ -125,14 +170,14 @@ class Region:
         self.taps: Index = math.prod(self._taps)
 
     def tap(self, i: Index) -> tuple[Index, Index]:
-        """The offset of the region's `i`th tap from its first, and its index in the weight."""
+        """The offset of the region's `i`th tap from a listed pixel, and its index in the weight."""
         offset: Index = 0
         number: Index = 0
         places = unravel(i, self._taps)
-        for axis, place, first, stride in zip(
-            self._axes, places, self._first_tap, self._x_strides, strict=True
+        for axis, place, first, start, stride in zip(
+            self._axes, places, self._first_tap, self._starts, self._x_strides, strict=True
         ):
-            offset += place * (axis.input_per_tap * stride)
+            offset += (axis.source(start, place) - start) * stride
             number = number * axis.kernel + first + place * axis.tap_step
         return offset, number
 

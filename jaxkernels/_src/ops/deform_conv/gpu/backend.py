@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jaxkernels._src import autodiff
+from jaxkernels._src.ops.conv import activations
 from jaxkernels._src.ops.deform_conv import columns, xla
 from jaxkernels._src.ops.deform_conv.gpu import fused, unfused
 from jaxkernels._src.ops.deform_conv.gpu.plan import Layer, Plan, product
@@ -37,8 +38,8 @@ def run(
     plan = Plan(spec, x.shape[0], x.dtype, interpret)
     biased = bias is not None
     operands = arrays if bias is None else (*arrays, bias)
-    if spec.conv.activation is None:
-        return _affine(plan, biased, plan.dtype, *operands)
+    if spec.conv.activation in (None, "function"):
+        return _affine(plan, biased, activations.result_type(spec.conv, plan.dtype), *operands)
 
     def in_one_kernel(slope: jax.Array, *operands: jax.Array) -> jax.Array:
         return fused.forward(plan, *_unpack(biased, operands), slope, plan.dtype)

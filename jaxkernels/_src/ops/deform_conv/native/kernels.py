@@ -4,15 +4,18 @@ The gradients sample again instead of keeping the samples.
 """
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
-from jaxkernels._src.convolution.native import layouts, products, tiles, weight_sums
-from jaxkernels._src.convolution.native.epilogue import Epilogue
-from jaxkernels._src.convolution.native.tiles import Lanes, Tile
+from jaxkernels._src.epilogue.native import Output
 from jaxkernels._src.native import copies, kernel
 from jaxkernels._src.native.control import ceil_div, even_size, loop
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, index, minimum, unravel
+from jaxkernels._src.ops.conv.native import packing, products, tiles, weight_sums
+from jaxkernels._src.ops.conv.native.tiles import Lanes, Tile
+from jaxkernels._src.ops.conv.problem import WeightLayout
 from jaxkernels._src.ops.deform_conv.native.sampling import Block
 from jaxkernels._src.ops.deform_conv.spec import DeformSpec
 
@@ -22,13 +25,18 @@ _BLOCK_PIXELS, _BLOCK_VALUES, _MAX_BLOCK_VALUES = 96, 1 << 16, 1 << 19
 _CHUNK_SAMPLES = 384
 
 
+def _image(spec: DeformSpec, array: Ref) -> Ref:
+    """`(N, *spatial, C)`."""
+    return array.transpose(0, *range(2, len(array.shape)), 1) if spec.conv.channels_first else array
+
+
 def _rows(image: Ref) -> Ref:
     return image.reshape(-1, image.shape[-1])
 
 
 def _inputs(spec: DeformSpec, x: Ref, fields: Sequence[Ref]) -> tuple[Ref, Ref, Ref | None]:
     """The image, offsets and mask, as `Block` takes them."""
-    x, offset, *mask = (copies.contiguous(layouts.image(spec.conv, a)) for a in (x, *fields))
+    x, offset, *mask = (copies.contiguous(_image(spec, a)) for a in (x, *fields))
     return x, _rows(offset), _rows(mask[0]) if mask else None
 
 
@@ -45,22 +53,13 @@ def _columns(pixels: int, taps: int, channels: int) -> Ref:
     return rows.view([pixels, taps, channels], [rows.strides[0], channels, 1])
 
 
-def forward(
-    spec: DeformSpec,
-    x: Ref,
-    weight: Ref,
-    fields: Sequence[Ref],
-    y: Ref,
-    bias: Ref | None,
-    slope: Ref | None,
-) -> None:
-    epilogue = Epilogue(bias, spec.conv.activation, slope)
-    conv, inputs, weight = spec.conv, _inputs(spec, x, fields), layouts.weight(spec.conv, weight)
-    tile = tiles.choose(kernel.target(), conv.groups, weight.shape[1], weight.shape[3], spec.taps)
-    weights, pixels = products.pack(tile, weight), x.shape[0] * spec.pixels
+def forward(spec: DeformSpec, x: Ref, weight: Ref, fields: Sequence[Ref], output: Output) -> None:
+    conv, inputs, layout = spec.conv, _inputs(spec, x, fields), WeightLayout.of(spec.conv)
+    tile = tiles.choose(kernel.target(), conv.groups, layout.shape[1], layout.shape[3], spec.taps)
+    weights, pixels = packing.Source(layout, weight).panels(tile), x.shape[0] * spec.pixels
     taps = even_size(spec.taps, _CHUNK_SAMPLES // tile.inputs)
     size = _block_size(spec, tile, pixels, taps * conv.in_channels + conv.out_channels)
-    with copies.written_contiguously(layouts.image(conv, y)) as result:
+    with output.viewed(functools.partial(_image, spec)).row_major() as result:
         for task in kernel.parallel(ceil_div(pixels, size)):
             first, count = task * size, minimum(pixels - task * size, size)
             block, columns = Block(spec, *inputs, size), _columns(size, taps, conv.in_channels)
@@ -82,15 +81,20 @@ def forward(
                             samples = columns[:, tap - start, source]
                             sums.add_tap([samples[i] for i in rows], weights(panel)[tap])
                         for totals in sums.carry(partial[panel, row:], is_first, is_last):
-                            targets = (_rows(result)[first + i] for i in rows)
-                            epilogue.store(tile, totals, targets, channel)
+                            y = _rows(result.places)[first + row :, channel]
+                            locate = functools.partial(_locate, y, count - 1 - row, channel)
+                            result.store_tile(totals, tile.starts, locate)
+
+
+def _locate(pixels: Ref, last: Index, channel: Index, row: Index) -> tuple[Ref, Index]:
+    return pixels[minimum(last, row)], channel
 
 
 def weight_gradient(spec: DeformSpec, g: Ref, x: Ref, fields: Sequence[Ref], gradient: Ref) -> None:
     conv, inputs = spec.conv, _inputs(spec, x, fields)
-    gradient = layouts.weight(conv, gradient)
-    g, pixels = _rows(copies.contiguous(layouts.image(conv, g))), x.shape[0] * spec.pixels
-    plan = weight_sums.plan(gradient, pixels)
+    gradient = packing.view(WeightLayout.of(conv), gradient)
+    g, pixels = _rows(copies.contiguous(_image(spec, g))), x.shape[0] * spec.pixels
+    plan = weight_sums.plan(gradient.shape, pixels, kernel.target(), kernel.memory_budget())
     tile, margin = plan.tile, kernel.target().lanes
     # A task samples only the channels that its chunk of the gradient reads.
     channels = min(plan.channels, conv.in_channels)
@@ -127,16 +131,16 @@ def input_gradients(
     with no atomics, and the copies are added in order.
     """
     conv, inputs = spec.conv, _inputs(spec, x, fields)
-    weight = layouts.transposed(layouts.weight(conv, weight))
-    tile = tiles.choose(kernel.target(), conv.groups, weight.shape[1], weight.shape[3], 1)
-    g = _rows(copies.contiguous(layouts.image(conv, g), widen=tile.along is Lanes.OUTPUTS))
-    weights, batch = products.pack(tile, weight), x.shape[0]
+    layout = dataclasses.replace(WeightLayout.of(conv).transposed, flipped=False)
+    tile = tiles.choose(kernel.target(), conv.groups, layout.shape[1], layout.shape[3], 1)
+    g = _rows(copies.contiguous(_image(spec, g), widen=tile.along is Lanes.OUTPUTS))
+    weights, batch = packing.Source(layout, weight).panels(tile), x.shape[0]
     size = _block_size(spec, tile, spec.pixels, conv.in_channels + conv.out_channels)
     affordable = max(2 * kernel.memory_budget() // (4 * x.size), 1)
     parts = kernel.part_count(batch, min(ceil_div(spec.pixels, size), affordable))
     with contextlib.ExitStack() as stack:
         dx, d_offset, *d_mask = (
-            stack.enter_context(copies.written_contiguously(layouts.image(conv, gradient)))
+            stack.enter_context(copies.written_contiguously(_image(spec, gradient)))
             for gradient in gradients
         )
         dx = stack.enter_context(copies.summed(dx, parts, widen=True))
@@ -157,8 +161,9 @@ def input_gradients(
                             sums = products.Sums(tile)
                             rows = [first + minimum(row + m, count - 1) for m in range(tile.rows)]
                             sums.add_tap([g[i, source] for i in rows], weights(panel)[tap])
-                            targets = (changes[row:][m] for m in range(tile.rows))
-                            Epilogue().store(tile, sums.rows(), targets, channel)
+                            for m, vectors in enumerate(sums.rows()):
+                                for at, vector in zip(tile.starts, vectors, strict=True):
+                                    changes[row:, 0, channel:][m, at].store(vector)
                     for i in loop(count):
                         block.spread(i, tap, changes[i], dx[part, image], unread)
                 for i in loop(count):

@@ -5,37 +5,57 @@ The forward pass and its gradients are native. Forward mode and higher derivativ
 
 import dataclasses
 import functools
-import importlib
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
 from jaxkernels._src import autodiff
-from jaxkernels._src.convolution import epilogue
-from jaxkernels._src.convolution.spec import ConvSpec
+from jaxkernels._src.epilogue.native import Output
+from jaxkernels._src.epilogue.program import Program
 from jaxkernels._src.native import primitive
 from jaxkernels._src.native.primitive import Shape
+from jaxkernels._src.ops.conv import activations
 from jaxkernels._src.ops.deform_conv import xla
+from jaxkernels._src.ops.deform_conv.native import kernels
 from jaxkernels._src.ops.deform_conv.spec import DeformSpec
 
-_T = TypeVar("_T")
 # Up to this many samples and products, XLA's form runs in well under a millisecond.
 _FEW_SAMPLES, _FEW_PRODUCTS = 1 << 15, 1 << 20
 
 _deformable_p = primitive.define("native_deformable_convolution")
 
 
-def _kernels() -> Any:
-    return importlib.import_module("jaxkernels._src.ops.deform_conv.native.kernels")
+@dataclasses.dataclass(frozen=True)
+class _Layer:
+    """The forward kernel, of `x`, the weight, the fields and the epilogue's operands."""
+
+    name: str
+    spec: DeformSpec
+    fields: int
+    epilogue: Program
+
+    @property
+    def channel_axis(self) -> int:
+        return self.spec.conv.channel_axis
+
+    def results(self, *arrays: Shape) -> list[Shape]:
+        shape = self.spec.conv.shape("output", arrays[0].shape[0])
+        return [Shape(shape, jnp.dtype(dtype)) for dtype in self.epilogue.dtypes]
+
+    def write(self, *refs: Any) -> None:
+        x, weight, *others = refs
+        output = Output.of(self.epilogue, others[self.fields :])
+        kernels.forward(self.spec, x, weight, others[: self.fields], output)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Pass:
-    """Its arrays are an image, another array, the offset and any mask, and then others."""
+    """Its arrays are an image, another array, the offset and any mask, and maybe a cotangent."""
 
     name: str
     implementation: str | None
@@ -53,33 +73,27 @@ class _Pass:
         samples = pixels * self.spec.taps * conv.in_channels
         return bool(samples <= _FEW_SAMPLES and products <= _FEW_PRODUCTS)
 
-    def split(self, others: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T]]:
-        return others[: self.fields], others[self.fields :]
-
-    def portable(self, x: jax.Array, weight: jax.Array, *others: jax.Array) -> jax.Array:
-        fields, extras = self.split(others)
-        bias, slope = epilogue.unpack(self.spec.conv, extras)
-        return xla.run(self.spec, x, weight, fields, bias, slope, self.dtype)
+    def portable(self, x: jax.Array, weight: jax.Array, *fields: jax.Array) -> jax.Array:
+        return xla.run(self.spec, x, weight, fields, None, None, self.dtype)
 
 
 class _Forward(_Pass):
-    """Of `x`, the weight, the fields and the epilogue's arrays."""
+    """The sums, from `x`, the weight and the fields."""
 
     def has_batch(self, count: int) -> list[bool]:
-        return [True, False, *[True] * self.fields, *[False] * (count - 2 - self.fields), True]
+        return [True, False, *[True] * (count - 1)]
+
+    def layer(self, *arrays: Any) -> _Layer:
+        return _Layer(self.name, self.spec, self.fields, Program.storing(self.dtype))
 
     def results(self, *arrays: Shape) -> list[Shape]:
-        return [Shape(self.spec.conv.shape("output", arrays[0].shape[0]), self.dtype)]
+        return self.layer().results(*arrays)
 
     def on_xla(self, *arrays: jax.Array) -> list[jax.Array]:
         return [self.portable(*arrays)]
 
     def write(self, *refs: Any) -> None:
-        x, weight, *others, y = refs
-        fields, extras = self.split(others)
-        _kernels().forward(
-            self.spec, x, weight, fields, y, *epilogue.unpack(self.spec.conv, extras)
-        )
+        self.layer().write(*refs)
 
 
 class _InputGradients(_Pass):
@@ -100,8 +114,8 @@ class _InputGradients(_Pass):
 
     def write(self, *refs: Any) -> None:
         x, weight, *others = refs
-        fields, (g, *gradients) = self.split(others)
-        _kernels().input_gradients(self.spec, g, x, weight, fields, gradients)
+        fields, (g, *gradients) = others[: self.fields], others[self.fields :]
+        kernels.input_gradients(self.spec, g, x, weight, fields, gradients)
 
 
 class _WeightGradient(_Pass):
@@ -115,7 +129,7 @@ class _WeightGradient(_Pass):
 
     def on_xla(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         x, g, *fields = arrays
-        weight = jax.numpy.zeros_like(x, shape=self.spec.conv.shape("weight", 0))
+        weight = jnp.zeros_like(x, shape=self.spec.conv.shape("weight", 0))
         gradients: Sequence[jax.Array] = jax.vjp(lambda w: self.portable(x, w, *fields), weight)[1](
             g
         )
@@ -123,7 +137,7 @@ class _WeightGradient(_Pass):
 
     def write(self, *refs: Any) -> None:
         x, g, *fields, gradient = refs
-        _kernels().weight_gradient(self.spec, g, x, fields, gradient)
+        kernels.weight_gradient(self.spec, g, x, fields, gradient)
 
 
 def run(
@@ -136,34 +150,24 @@ def run(
     bias: jax.Array | None,
     slope: jax.Array,
 ) -> jax.Array:
-    extras = epilogue.pack(spec.conv, bias, slope, np.float32)
-    forward = _Forward(name, implementation, spec, len(fields), x.dtype)
-    return forward(x, weight, *fields, *extras)[0]
+    def sums(dtype: Any) -> jax.Array:
+        forward = _Forward(name, implementation, spec.without_activation, len(fields), dtype)
+        return forward(x, weight, *fields)[0]
+
+    return activations.fused(spec.conv, sums, bias, slope, x.dtype)
 
 
-def _differentiable(whole: _Forward, *arrays: jax.Array) -> list[jax.Array]:
-    """`whole(*arrays)`, with the gradients' kernels as its backward pass."""
+def _differentiable(forward: _Forward, *arrays: jax.Array) -> list[jax.Array]:
+    """`forward(*arrays)`, with the gradients' kernels as its backward pass."""
 
-    def convolve(conv: ConvSpec, dtype: Any, *arrays: jax.Array) -> jax.Array:
-        spec = dataclasses.replace(whole.spec, conv=conv)
-        call = whole.name, whole.implementation, spec, whole.fields, dtype
-        forward = _Forward(*call)
+    def backward(g: jax.Array, x: jax.Array, weight: jax.Array, *fields: jax.Array) -> Any:
+        dx, *d_fields = _InputGradients(**vars(forward))(x, weight, *fields, g)
+        return [dx, *_WeightGradient(**vars(forward))(x, g, *fields), *d_fields]
 
-        def backward(g: jax.Array, x: jax.Array, weight: jax.Array, *others: jax.Array) -> Any:
-            fields, bias = forward.split(others)
-            dx, *d_fields = _InputGradients(*call)(x, weight, *fields, g)
-            pixels = [axis for axis in range(g.ndim) if axis != conv.channel_axis]
-            d_bias = [g.sum(pixels, np.float32) for _ in bias]
-            return [dx, *_WeightGradient(*call)(x, g, *fields), *d_fields, *d_bias]
-
-        return autodiff.with_gradient(
-            lambda *a: forward(*a)[0], backward, *arrays, twin=forward.portable
-        )
-
-    operands, extras = arrays[: 2 + whole.fields], arrays[2 + whole.fields :]
-    bias, slope = epilogue.unpack(whole.spec.conv, extras)
-    slope = jax.numpy.zeros((), np.float32) if slope is None else slope
-    return [epilogue.fuse(whole.spec.conv, convolve, operands, bias, slope)]
+    sums = autodiff.with_gradient(
+        lambda *a: forward(*a)[0], backward, *arrays, twin=forward.portable
+    )
+    return [sums]
 
 
 def _jvp(primals: Any, tangents: Any, *, operation: _Forward, depth: int) -> Any:

@@ -1,8 +1,9 @@
 """Keeps each output of a Winograd convolution to its own window.
 
 The transforms mix a tile's inputs, so their rounding error is relative to the whole tile. An output
-whose window is far smaller than its tile, or whose tile gave something that is not finite, is
-computed again directly. So zeros stay exact, and an outlier or a NaN reaches no other output.
+whose error might pass 1e-4 of its own window's size, or whose tile gave something that is not
+finite, is computed again directly. So zeros stay exact, and an outlier or a NaN reaches no other
+output. A window's size is its sum of |x| times the filter's mean |w|.
 """
 
 import dataclasses
@@ -13,34 +14,50 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxkernels._src.convolution.native import products
 from jaxkernels._src.native import kernel, values
 from jaxkernels._src.native.control import Variable, either, loop, overlapping, when
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value, add_up, minimum, unravel
-from jaxkernels._src.ops.conv.native.winograd.tiling import Outputs, Place, Tiling
+from jaxkernels._src.ops.conv.native import packing, products
+from jaxkernels._src.ops.conv.native.winograd.tiling import Outputs, Place, Tiling, Transformed
 
-# How many times its window's magnitude a tile may have. On even data that ratio is 4.
-_RATIO = 64.0
+# The error is at most about this, times the root of the tile's noise, the root of the number of
+# terms and the size of the large weights. Outliers in the worst place gave 8e-8.
+_ROUNDING = 1e-7
+_ALLOWED = 1e-4
+# The square of a smaller value is 0 in float32.
+_UNDERFLOW = 1.1e-19
 
 
 class Repairs:
     """The outputs of one task that the guard has caught."""
 
-    def __init__(self, tiling: Tiling, outputs: Outputs) -> None:
-        self._tiling, self._outputs = tiling, outputs
+    def __init__(self, tiling: Tiling, outputs: Outputs, weight_range: Ref) -> None:
+        self._tiling, self._outputs, self._weight_range = tiling, outputs, weight_range
         most = tiling.rows * tiling.down.outputs * tiling.across.outputs
         self._places, self._count = kernel.private(most, 4, dtype="int64"), Variable(0)
 
-    def check(self, magnitudes: Ref, finite: Value, place: Place) -> None:
-        """Lists a tile's unsafe outputs. `magnitudes` starts at the tile's row of the block."""
+    def _least_window(self, noise: Value, magnitude: Value) -> Value:
+        """The sum of |x| below which a window of this tile is unsafe."""
+        tiling = self._tiling
+        terms = tiling.depth.kernel * self._outputs.tile.inputs
+        gain = math.sqrt(tiling.down.transform.noise.max() * tiling.across.transform.noise.max())
+        lost = minimum(magnitude, _UNDERFLOW * math.sqrt(terms * tiling.points)) * gain
+        # The transforms round about as much as sixteen more terms would.
+        factor = _ROUNDING / _ALLOWED * math.sqrt(terms + 16)
+        return (noise.sqrt() + lost) * factor * self._weight_range.load()
+
+    def check(self, inputs: Transformed, row: Index, finite: Value, place: Place) -> None:
+        """Lists the unsafe outputs of the tile in `row` of the block."""
         tiling, down, across = self._tiling, self._tiling.down, self._tiling.across
         frames = range(0, tiling.depth.kernel * tiling.tiles, tiling.tiles)
         columns = [
-            add_up(magnitudes[row, j].load(down.points) for row in frames)
+            add_up(inputs.magnitudes[row:][frame, j].load(down.points) for frame in frames)
             for j in range(across.points)
         ]
-        least = values.where(finite, values.totals([add_up(columns)]) * (1 / _RATIO), math.nan)
+        noise = add_up(inputs.noise[row:][frame].load() for frame in frames)
+        least = self._least_window(noise, values.totals([add_up(columns)]))
+        least = values.where(finite, least, math.nan)
         strips = [add_up(columns[j : j + across.axis.kernel]) for j in range(across.outputs)]
         windows = [add_up(s[i : i + down.outputs] for i in range(down.axis.kernel)) for s in strips]
         with when(functools.reduce(operator.or_, (~(w >= least) for w in windows)).any()):
@@ -60,7 +77,7 @@ class Repairs:
     def _clear(self, pixel: Ref) -> None:
         zeros = values.zeros(self._outputs.tile.lanes)
         for _, channel in self._outputs.vectors():
-            pixel.shift(channel).store(self._outputs.epilogue(zeros, channel))
+            self._outputs.output.store(zeros, pixel.shift(channel), channel)
 
     def _list(self, place: Place) -> None:
         for column, entry in enumerate((place.image, place.frame, place.top, place.left)):
@@ -72,7 +89,7 @@ class Repairs:
         for m in loop(minimum(self._count.value - first, self._outputs.tile.rows)):
             yield m, Place(*(self._places[first + m, column].load() for column in range(4)))
 
-    def compute(self, x: Ref, weights: products.Weights) -> None:
+    def compute(self, x: Ref, weights: packing.Panels) -> None:
         """Computes the listed outputs directly, from copies of their windows."""
         tiling, outputs, tile = self._tiling, self._outputs, self._outputs.tile
         window = [tiling.depth.kernel, tiling.down.axis.kernel, tiling.across.axis.kernel]
@@ -86,7 +103,7 @@ class Repairs:
                 for tap in loop(math.prod(window)):
                     frame, i, j = unravel(tap, window)
                     moved = dataclasses.replace(corner, frame=corner.frame + frame)
-                    pixel, inside = tiling.pixel(x, moved, i, j)
+                    pixel, inside = tiling.input_pixel(x, moved, i, j)
                     source = pixel.otherwise(inside, padding)
                     for c in overlapping(tile.inputs, lanes):
                         windows[m, tap, c].store(source.shift(c).load(lanes))
@@ -101,4 +118,4 @@ class Repairs:
                 pixel = tiling.pixel(outputs.y, place, 0, 0)[0]
                 for at, channel in outputs.vectors():
                     total = results[m, at].load(tile.lanes)
-                    pixel.shift(channel).store(outputs.epilogue(total, channel))
+                    outputs.output.store(total, pixel.shift(channel), channel)

@@ -7,27 +7,26 @@ that the next tap along depth is a fixed number of rows further on.
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from jaxkernels._src.convolution.native import layouts
-from jaxkernels._src.convolution.native.epilogue import Epilogue
-from jaxkernels._src.convolution.native.tiles import Tile
+from jaxkernels._src.epilogue.native import Output
 from jaxkernels._src.native import kernel, values
 from jaxkernels._src.native.control import Variable, ceil_div, loop, overlapping
 from jaxkernels._src.native.refs import Ref
-from jaxkernels._src.native.values import Index, Value, minimum, unravel, within
+from jaxkernels._src.native.values import Index, Value, fma, minimum, unravel, within
+from jaxkernels._src.ops.conv.native import regions
+from jaxkernels._src.ops.conv.native.tiles import Tile
 from jaxkernels._src.ops.conv.native.winograd import transforms
-from jaxkernels._src.ops.conv.native.winograd.transforms import Matrix
-from jaxkernels._src.windows import Sliding
+from jaxkernels._src.ops.conv.problem import Problem, Window
 
 
 @dataclasses.dataclass(frozen=True)
 class Side:
     """Height or width. With dilation, a tile takes every `dilation`th pixel."""
 
-    axis: Sliding
+    axis: Window
     outputs: int  # of a tile
 
     @property
@@ -63,7 +62,7 @@ class Place:
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     batch: int
-    depth: Sliding
+    depth: Window
     down: Side
     across: Side
     # The size of a block.
@@ -73,6 +72,11 @@ class Tiling:
     @property
     def points(self) -> int:
         return self.down.points * self.across.points
+
+    @property
+    def form(self) -> tuple[int, int, int]:
+        """The side of the window, and the height and width of a tile's outputs."""
+        return self.down.axis.kernel, self.down.outputs, self.across.outputs
 
     @property
     def frame_tiles(self) -> int:
@@ -119,15 +123,30 @@ class Tiling:
         corner = image[place.image, place.frame, place.top :, place.left :]
         return corner[:, j * self.across.axis.dilation][i * self.down.axis.dilation], inside
 
+    def input_pixel(self, image: Ref, place: Place, i: Index, j: Index) -> tuple[Ref, Value]:
+        """`pixel` of an input, or the one that the boundary reads in its place."""
+        windows = self.depth, self.down.axis, self.across.axis
+        if all(window.boundary == "zeros" for window in windows):
+            return self.pixel(image, place, i, j)
+        at = self.moved(place, i, j)
+        folded = map(regions.folded, windows, (at.frame, at.top, at.left))
+        return self.pixel(image, Place(at.image, *folded), 0, 0)
 
-def tilings(batch: int, axes: Sequence[Sliding]) -> Iterator[Tiling]:
-    """Every size of tile that suits `axes`, in blocks of one."""
-    depth, down, across = layouts.three_axes(axes)
-    if any(axis.stride > 1 for axis in axes) or (depth.dilation > 1 and depth.kernel > 1):
+
+def tilings(problem: Problem) -> Iterator[Tiling]:
+    """Every size of tile that suits `problem`, in blocks of one.
+
+    A tile's outputs take their last bits from all its inputs. So there are none for the shapes of
+    causal layers: a signal, a window that is no odd square, or padding that differs at the ends.
+    """
+    depth, down, across = windows = problem.three_windows
+    is_odd_square = down.kernel == across.kernel > 1 and down.kernel % 2
+    is_centred = all(window.is_plain and window.low == window.overhang for window in windows)
+    if not (is_odd_square and is_centred) or 1 in (down.size, across.size):
         return
-    for sizes in itertools.product(*(transforms.tile_sizes(a.kernel) for a in (down, across))):
-        if max(sizes) > 1:
-            yield Tiling(batch, depth, Side(down, sizes[0]), Side(across, sizes[1]))
+    if depth.dilation == 1 or depth.kernel == 1:
+        for height, width in itertools.product(transforms.tile_sizes(down.kernel), repeat=2):
+            yield Tiling(problem.batch, depth, Side(down, height), Side(across, width))
 
 
 def with_depth(image: Ref) -> Ref:
@@ -136,13 +155,16 @@ def with_depth(image: Ref) -> Ref:
 
 @dataclasses.dataclass(frozen=True)
 class Outputs:
-    """The channels of `y` that one task computes: `panels` panels from `first_panel`."""
+    """The channels that one task computes: `panels` panels from `first_panel`."""
 
-    y: Ref
+    output: Output
     tile: Tile
     first_panel: Index
     panels: int
-    epilogue: Epilogue
+
+    @property
+    def y(self) -> Ref:
+        return with_depth(self.output.places)
 
     def vectors(self) -> Iterator[tuple[Index, Index]]:
         """Loops over their vectors: each one's place in a row of sums, and its first channel."""
@@ -157,34 +179,48 @@ class Transformed:
     """Scratch for a block of an image in Winograd's domain.
 
     `values` is `(points, rows, channels)`. `magnitudes` is `(rows, width, height)`: for each pixel
-    of a tile, the sum of its channels' absolute values.
+    of a tile, the sum of its channels' absolute values. `noise` has, for each row, the tile's sum
+    of squares, with each pixel weighted by how much it adds to the rounding error.
     """
 
-    def __init__(
-        self, tiling: Tiling, down: Matrix, across: Matrix, rows: int, channels: int
-    ) -> None:
-        self._tiling, self._down, self._across, self._channels = tiling, down, across, channels
+    def __init__(self, tiling: Tiling, rows: int, channels: int, *, is_input: bool = True) -> None:
+        down, across = tiling.down.transform, tiling.across.transform
+        self._tiling, self._channels, self._is_input = tiling, channels, is_input
+        self._down, self._across = (t.input if is_input else t.output.T for t in (down, across))
+        height, width = self._down.shape[1], self._across.shape[1]
         self.values = kernel.private(tiling.points, rows, channels, staggered=True)
-        self.magnitudes = kernel.private(rows, across.shape[1], down.shape[1])
-        self._columns = kernel.private(len(down), across.shape[1], channels, staggered=True)
+        self.magnitudes, self.noise = kernel.private(rows, width, height), kernel.private(rows)
+        self._columns = kernel.private(len(self._down), width, channels, staggered=True)
 
-    def fill(self, row: Index, image: Ref, place: Place) -> None:
+    def fill(self, row: Index, image: Ref, place: Place, *, with_noise: bool = False) -> None:
         """Transforms one tile. `image` points to the first of the channels."""
-        channels, columns = self._channels, self._columns
+        tiling, channels, columns = self._tiling, self._channels, self._columns
         height, width = self._down.shape[1], self._across.shape[1]
         lanes = min(kernel.target().lanes, channels)
         padding = kernel.table(np.zeros(channels, image.dtype))
+        locate = tiling.input_pixel if self._is_input else tiling.pixel
+        noise = Variable(values.zeros(lanes))
         for j in loop(width):
-            found = [self._tiling.pixel(image, place, i, j) for i in range(height)]
+            found = [locate(image, place, i, j) for i in range(height)]
             pixels = [pixel.otherwise(inside, padding) for pixel, inside in found]
-            sizes = [Variable(values.zeros(lanes)) for _ in pixels]
+            sizes, squares = ([Variable(values.zeros(lanes)) for _ in pixels] for _ in range(2))
             for c in overlapping(channels, lanes):
                 column = [pixel.shift(c).load(lanes) for pixel in pixels]
-                for size, value in zip(sizes, column, strict=True):
+                for size, square, value in zip(sizes, squares, column, strict=True):
                     size.value += abs(value)
+                    if with_noise:
+                        square.value = fma(value, value, square.value)
                 for k, value in enumerate(transforms.apply(self._down, column)):
                     columns[k, j, c].store(value)
             self.magnitudes[row, j].store(values.totals([size.value for size in sizes]))
+            if with_noise:
+                down, across = tiling.down.transform.noise, tiling.across.transform.noise
+                total = transforms.apply(down[None], [square.value for square in squares])[0]
+                noise.value = fma(
+                    total, kernel.table(across.astype(np.float32))[j].load(), noise.value
+                )
+        if with_noise:
+            self.noise[row].store(values.totals([noise.value]))
         for i in loop(len(self._down)):
             for c in overlapping(channels, lanes):
                 line = [columns[i, j, c].load(lanes) for j in range(width)]

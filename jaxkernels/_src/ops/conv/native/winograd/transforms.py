@@ -27,16 +27,20 @@ class Transform:
     weight: Matrix  # G
     output: Matrix  # A
 
+    @property
+    def noise(self) -> Matrix:
+        """For each input, the most that its square adds to the variance of an output's error."""
+        gains: Matrix = ((self.output**2 * (self.weight**2).sum(1)) @ self.input**2).max(0)
+        return gains
+
 
 def tile_sizes(taps: int) -> list[int]:
     """The numbers of outputs that a tile can have."""
-    return [n + 1 - taps for n in _POINTS if n > taps] if taps > 1 else [1]
+    return [n + 1 - taps for n in _POINTS if n > taps]
 
 
 @functools.cache
 def transform(outputs: int, taps: int) -> Transform:
-    if taps == 1:
-        return Transform(*[np.ones((1, 1))] * 3)
     points = np.array(_POINTS[outputs + taps - 1], float)
     others = [np.delete(points, i) for i in range(len(points))]
     rows = [np.append(polynomial.polyfromroots(roots), 0) for roots in others]

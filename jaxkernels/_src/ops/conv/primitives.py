@@ -7,7 +7,6 @@ those same products, so every order runs as fast, and in as little memory, as th
 
 import dataclasses
 import functools
-import importlib
 import math
 from typing import Any
 
@@ -17,11 +16,13 @@ import numpy as np
 from jax.interpreters import ad
 
 from jaxkernels._src import arguments, data_format
-from jaxkernels._src.convolution import epilogue
-from jaxkernels._src.convolution.spec import ConvSpec
+from jaxkernels._src.epilogue.program import Program
 from jaxkernels._src.native import primitive
 from jaxkernels._src.native.primitive import Shape
-from jaxkernels._src.ops.conv import cpu, xla
+from jaxkernels._src.ops.conv import cpu, layers, xla
+from jaxkernels._src.ops.conv.problem import Problem
+from jaxkernels._src.ops.conv.spec import ConvSpec
+from jaxkernels._src.windows import UNIT_AXIS
 
 # The operands of the product that gives each array.
 _OPERANDS = {
@@ -37,7 +38,7 @@ _GROUPED_PENALTY = 16
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """Takes its two operands, then a bias if there is one, then the slope of a leaky ReLU."""
+    """Computes the array that `result` names from the other two."""
 
     name: str
     implementation: str | None
@@ -46,8 +47,7 @@ class Product:
     dtype: np.dtype[Any]
 
     def has_batch(self, count: int) -> list[bool]:
-        arrays = [*_OPERANDS[self.result], *["weight"] * (count - 2), self.result]
-        return [array != "weight" for array in arrays]
+        return [array != "weight" for array in (*_OPERANDS[self.result], self.result)]
 
     def results(self, *arrays: Shape) -> list[Shape]:
         return [Shape(self.spec.shape(self.result, arrays[0].shape[0]), self.dtype)]
@@ -64,84 +64,87 @@ class Product:
         return products * (_GROUPED_PENALTY if spec.groups > 1 else 1) <= _FEW_PRODUCTS
 
     def on_xla(self, *arrays: jax.Array) -> list[jax.Array]:
-        spec, (a, b, *extras) = self.spec, arrays
+        spec, (a, b) = self.spec, arrays
         form = xla if self.is_tiny(Shape(a.shape, a.dtype)) else cpu
         if a.dtype != b.dtype or self.result == "weight":
             a, b = (array.astype(arguments.accumulation_dtype(a.dtype)) for array in (a, b))
         if self.result != "weight":
-            bias, slope = epilogue.unpack(spec, extras)
-            run = functools.partial(xla.run, transposed=self.result == "input", dtype=self.dtype)
-            return [run(spec, a, b, bias, slope, form=form.convolve)]
+            sums = xla.sums(spec, a, b, transposed=self.result == "input", form=form.convolve)
+            return [sums.astype(self.dtype)]
         x, windows = xla.with_windows(spec, data_format.to_channels_last(a, spec.channels_first))
         g = data_format.to_channels_last(b, spec.channels_first)
         gradient = form.weight_gradient(spec, x, g, windows).astype(self.dtype)
         return [jnp.moveaxis(gradient, (-1, -2), (0, 1)) if spec.channels_first else gradient]
 
-    def write(self, *refs: Any) -> None:
-        kernels = importlib.import_module("jaxkernels._src.ops.conv.native.kernels")
-        a, b, *extras, result = refs
+    def layer(self, *arrays: Any) -> layers.Convolution | layers.WeightGradient:
+        problem, shape = Problem.of(self.spec, arrays[0].shape[0]), arrays[-1].shape
         if self.result == "weight":
-            kernels.weight_gradient(self.spec, a, b, result)
-        else:
-            finish = epilogue.unpack(self.spec, extras)
-            kernels.convolve(self.spec, a, b, result, *finish, transposed=self.result == "input")
+            return layers.WeightGradient(self.name, problem, shape, str(self.dtype))
+        problem = problem.transposed if self.result == "input" else problem
+        return layers.Convolution(self.name, problem, shape, Program.storing(self.dtype))
 
-    def run(
-        self, image: jax.Array, weight: jax.Array, bias: jax.Array | None, slope: jax.Array
-    ) -> jax.Array:
-        def bind(spec: ConvSpec, dtype: Any, *arrays: jax.Array) -> jax.Array:
-            return _bind(dataclasses.replace(self, spec=spec, dtype=dtype), 0, *arrays)
+    def write(self, *refs: Any) -> None:
+        self.layer(*refs).write(*refs)
 
-        return epilogue.fuse(self.spec, bind, [image, weight], bias, slope)
+    def run(self, image: jax.Array, weight: jax.Array) -> jax.Array:
+        spec = self.spec
+        if len(spec.axes) > 1:
+            return _bind(self, 0, image, weight)
+        # XLA's forms take a signal as an image of one row.
+        height, kernel_height = (2, 2) if spec.channels_first else (1, 0)
+        planar = dataclasses.replace(spec, axes=(UNIT_AXIS, *spec.axes))
+        arrays = jnp.expand_dims(image, height), jnp.expand_dims(weight, kernel_height)
+        return dataclasses.replace(self, spec=planar).run(*arrays).squeeze(height)
 
 
 def _bind(product: Product, depth: int, *arrays: jax.Array) -> jax.Array:
+    if product.result == "input" and product.spec.boundary != "zeros":
+        return _through_boundary(product, depth, *arrays)
     result: jax.Array = _product_p.bind(*arrays, operation=product, depth=depth)[0]
     return result
 
 
-def _along_channels(spec: ConvSpec, depth: int) -> list[int]:
-    """The axes of an image that a bias has."""
-    return [*range(depth), depth + spec.channel_axis]
+def _through_boundary(product: Product, depth: int, g: jax.Array, weight: jax.Array) -> jax.Array:
+    """The gradient of the padded image, whose edges are then added to the pixels that they read."""
+    spec, wide = product.spec, arguments.accumulation_dtype(product.dtype)
+    padded = dataclasses.replace(product, spec=xla.after_boundary(spec), dtype=wide)
+
+    def fold(sums: jax.Array) -> Any:
+        pad = functools.partial(xla.with_boundary, spec, channels_first=spec.channels_first)
+        image = jnp.zeros_like(sums, shape=spec.shape("input", sums.shape[0]))
+        return jax.linear_transpose(pad, image)(sums)
+
+    sums = _bind(padded, depth, g, weight)
+    return primitive.over_depth(fold, depth, sums)[0].astype(product.dtype)
 
 
 def _jvp(primals: Any, tangents: Any, *, operation: Product, depth: int) -> Any:
-    assert operation.spec.activation is None, "epilogue.fuse differentiates the activation"
-    y, (a, b, *_), (da, db, *d_bias) = _bind(operation, depth, *primals), primals, tangents
+    y, (a, b), (da, db) = _bind(operation, depth, *primals), primals, tangents
     # The terms are added before they are rounded.
     wide = dataclasses.replace(operation, dtype=arguments.accumulation_dtype(y.dtype))
     pairs = [pair for pair in ((da, b), (a, db)) if not any(isinstance(x, ad.Zero) for x in pair)]
     terms = [_bind(wide, depth, *pair) for pair in pairs]
-    axes = _along_channels(operation.spec, depth)
-    terms += [
-        jax.lax.broadcast_in_dim(d, y.shape, axes) for d in d_bias if not isinstance(d, ad.Zero)
-    ]
     return [y], [functools.reduce(jnp.add, terms).astype(y.dtype)]
 
 
 def _transpose(cotangents: Any, *arrays: Any, operation: Product, depth: int) -> Any:
     g = ad.instantiate_zeros(cotangents[0])
-    wide = arguments.accumulation_dtype(g.dtype)
-    known = dict(zip(_OPERANDS[operation.result], arrays, strict=False)) | {operation.result: g}
+    roles, wide = _OPERANDS[operation.result], arguments.accumulation_dtype(g.dtype)
+    known = dict(zip(roles, arrays, strict=True)) | {operation.result: g}
 
-    def gradient(array: Any, role: str | None) -> jax.Array:
-        if role is None:
-            axes = _along_channels(operation.spec, depth)
-            result: jax.Array = g.sum([axis for axis in range(g.ndim) if axis not in axes], wide)
-        else:
-            dtype = array.aval.dtype if array.aval.shape[:depth] == g.shape[:depth] else wide
-            product = dataclasses.replace(operation, result=role, dtype=np.dtype(dtype))
-            result = _bind(product, depth, *(known[operand] for operand in _OPERANDS[role]))
+    def gradient(array: Any, role: str) -> jax.Array:
+        dtype = array.aval.dtype if array.aval.shape[:depth] == g.shape[:depth] else wide
+        product = dataclasses.replace(operation, result=role, dtype=np.dtype(dtype))
+        result = _bind(product, depth, *(known[operand] for operand in _OPERANDS[role]))
         shared = [axis for axis in range(depth) if array.aval.shape[axis] != result.shape[axis]]
         return (result.sum(shared, keepdims=True) if shared else result).astype(array.aval.dtype)
 
-    roles = [*_OPERANDS[operation.result], None]
     return [
         gradient(array, role) if ad.is_undefined_primal(array) else None
-        for array, role in zip(arrays, roles, strict=False)
+        for array, role in zip(arrays, roles, strict=True)
     ]
 
 
-_product_p = primitive.define("cpu_convolution")
+_product_p = primitive.define("native_convolution")
 ad.primitive_jvps[_product_p] = _jvp
 ad.primitive_transposes[_product_p] = _transpose

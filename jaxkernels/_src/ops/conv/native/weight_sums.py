@@ -8,13 +8,14 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from jaxkernels._src.convolution.native import tiles
-from jaxkernels._src.convolution.native.products import SquareGroupSums, Sums
-from jaxkernels._src.convolution.native.tiles import Lanes, Tile
 from jaxkernels._src.native import copies, kernel
 from jaxkernels._src.native.control import ceil_div, even_size, loop, unrolled
 from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, minimum, unravel
+from jaxkernels._src.ops.conv.native import tiles
+from jaxkernels._src.ops.conv.native.products import SquareGroupSums, Sums
+from jaxkernels._src.ops.conv.native.tiles import Lanes, Tile
 
 # A chunk spans about this many output channels, and as many inputs as keep its sums in L2.
 _CHUNK_OUTPUTS, _CHUNK_SUMS = 256, 1 << 16
@@ -51,21 +52,21 @@ class Plan:
         return self.tile.inputs if self.tile.spans_groups else 1
 
 
-def plan(weight: Ref, pixels: int) -> Plan:
-    taps, inputs, groups, outputs = weight.shape
-    target = kernel.target()
+def plan(shape: Sequence[int], pixels: int, target: Target, spare_bytes: int) -> Plan:
+    taps, inputs, groups, outputs = shape
     tile = tiles.choose_for_gradient(target, groups, inputs, outputs, taps)
     panels = even_size(tile.panels, max(_CHUNK_OUTPUTS // tile.width, 1))
     if tile.along is Lanes.OUTPUTS:
         inputs = even_size(inputs, max(_CHUNK_SUMS // (taps * panels * tile.span), 16))
-    most_parts = min(pixels // (4 * _BLOCK_PIXELS), kernel.memory_budget() // (4 * weight.size))
+    most_parts = min(pixels // (4 * _BLOCK_PIXELS), spare_bytes // (4 * math.prod(shape)))
 
     def chunks() -> int:
         return ceil_div(tile.inputs, inputs) * ceil_div(tile.panels, panels)
 
     while panels > 1 and chunks() * max(most_parts, 1) < 2 * target.threads:
         panels = even_size(tile.panels, panels // 2)
-    return Plan(tile, taps, kernel.part_count(chunks(), most_parts), inputs, panels, _BLOCK_PIXELS)
+    parts = kernel.part_count(chunks(), most_parts, target)
+    return Plan(tile, taps, parts, inputs, panels, _BLOCK_PIXELS)
 
 
 class Chunk:

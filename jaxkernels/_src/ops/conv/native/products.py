@@ -2,50 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from jaxkernels._src.convolution.native.tiles import UNROLLED_INPUTS, Lanes, Tile
-from jaxkernels._src.native import copies, kernel, values
+from jaxkernels._src.native import kernel, values
 from jaxkernels._src.native.control import Variable, either, loop, pieces, when
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value, fma
-
-# A panel's weights: `(taps, inputs, width)`.
-Weights = Callable[[Index], Ref]
-
-
-def in_place(tile: Tile, weight: Ref) -> Weights:
-    """The panels of a `(taps, inputs, groups, outputs)` weight with contiguous outputs."""
-    panel = weight.view([*weight.shape[:2], tile.width], [*weight.strides[:2], 1])
-    return lambda index: panel.shift(tile.place(index)[1])
-
-
-def pack(tile: Tile, weight: Ref) -> Weights:
-    """Stages that copy a `(taps, inputs, groups, outputs)` weight into the order it is read in."""
-    if tile.along is Lanes.INPUTS:
-        rows = copies.contiguous(weight.transpose(2, 3, 0, 1), widen=True)
-        rows = rows.reshape(-1, *weight.shape[:2])
-        return lambda index: rows[tile.place(index)[1] :].transpose(1, 2, 0)
-    if tile.along is Lanes.GROUP_INPUTS:
-        taps, inputs, groups, outputs = weight.shape
-        rows = kernel.shared(taps * outputs, groups * inputs, staggered=True)
-        pitch = rows.strides[0]
-        copies.copy(rows.view(weight.shape, [outputs * pitch, 1, inputs, pitch]), weight)
-        panel = rows.view([taps, inputs, outputs], [outputs * pitch, 1, pitch])
-        return lambda index: panel.shift(tile.place(index)[0])
-    if tile.along is Lanes.GROUPS or tile.panels == 1:
-        return in_place(tile, copies.contiguous(weight, widen=True))
-    packed = kernel.shared(tile.groups, tile.group_panels, *weight.shape[:2], tile.width)
-    tap, row, group, column = weight.strides
-    whole, rest = divmod(tile.outputs, tile.width)
-
-    def copy_panels(first: int, count: int, start: int) -> None:
-        target = packed[:, first : first + count]
-        strides = [group, tile.width * column, tap, row, column]
-        copies.copy(target, weight[:, :, :, start:].view(target.shape, strides))
-
-    copy_panels(0, whole, 0)
-    if rest:
-        copy_panels(whole, 1, tile.outputs - tile.width)
-    return lambda index: packed.reshape(tile.panels, *packed.shape[2:])[index]
+from jaxkernels._src.ops.conv.native.tiles import UNROLLED_INPUTS, Lanes, Tile
 
 
 class Sums:

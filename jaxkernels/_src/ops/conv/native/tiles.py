@@ -74,11 +74,15 @@ class Tile:
             count = self.width // self.outputs
             group = minimum(panel * count, self.groups - count)
             return group * self.inputs, group * self.outputs
+        group, start = self.place_in_group(panel)
+        return group * self.inputs, group * self.outputs + start
+
+    def place_in_group(self, panel: Index) -> tuple[Index, Index]:
+        """The group of a panel that spans only one, and its first output within that group."""
         group, part = (
             unravel(panel, [self.groups, self.group_panels]) if self.groups > 1 else (0, panel)
         )
-        start = minimum(part * self.width, self.outputs - self.width)
-        return group * self.inputs, group * self.outputs + start
+        return group, minimum(part * self.width, self.outputs - self.width)
 
 
 def choose(target: Target, groups: int, inputs: int, outputs: int, taps: int) -> Tile:

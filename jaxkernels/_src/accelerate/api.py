@@ -1,0 +1,138 @@
+"""Whole functions on our kernels."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from jaxkernels._src.accelerate import explanation, prepared
+from jaxkernels._src.accelerate.rewrite import rewrite
+from jaxkernels._src.jaxprs import deferred, editing, flattening
+from jaxkernels._src.native import choice
+
+_P = ParamSpec("_P")
+_Result = TypeVar("_Result")
+
+
+def _check_callable(name: str, fun: object) -> None:
+    if not callable(fun):
+        raise TypeError(f"{name} takes a function, got {type(fun).__name__}")
+
+
+def _call_with_copies(fun: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """As under `jit`, a function gets containers of its own, in which no tracer can leak out."""
+    args, kwargs = jax.tree.map(lambda leaf: leaf, (args, kwargs))
+    return fun(*args, **kwargs)
+
+
+def accelerate(fun: Callable[_P, _Result]) -> Callable[_P, _Result]:
+    """Runs the convolutions and pools of any JAX function on our CPU kernels.
+
+    It changes the function's speed and nothing else. The elementwise work after a convolution, such
+    as a bias, a normalisation, an activation or a residual, moves into its kernel, and so does an
+    explicit pad before it. Whatever it does not know stays as it was, and so does the whole program
+    on a GPU or TPU, under `jax.export` and in a `jit` over several devices.
+
+    It is no `jit`, and works inside or outside `jit`, `grad`, `jvp`, `vmap`, `remat` and
+    `shard_map`. Put it around a whole training step, so that it sees both passes at once.
+
+    Args:
+      fun: a function that JAX can trace. Arguments and results that are no arrays pass through
+        untraced. If it changes Flax NNX modules, use `jaxkernels.nnx.accelerate`.
+
+    Returns:
+      A function with the same signature, and the same results up to rounding.
+
+    Examples:
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> import jaxkernels as jk
+      >>> @jax.jit
+      ... @jk.accelerate
+      ... def layer(x, weight):
+      ...     return jax.nn.relu(jax.lax.conv(x, weight, (1, 1), "VALID") - 70)
+      >>> layer(jnp.ones((1, 8, 16, 16)), jnp.ones((8, 8, 3, 3))).max().item()
+      2.0
+    """
+    _check_callable("accelerate", fun)
+
+    @functools.wraps(fun, updated=())
+    def accelerated(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
+        result: _Result = deferred.call(rewrite, lambda: _call_with_copies(fun, args, kwargs))
+        return result
+
+    return accelerated
+
+
+def prepare(fun: Callable[..., _Result], *weights: Any) -> Callable[..., _Result]:
+    """The jitted and accelerated `fun` for inference, with `weights` bound.
+
+    The work that depends on the weights alone is done once: a normalisation's vectors, Winograd's
+    transform, and packing for the kernels. The result compiles once for each shape, as `jit` does,
+    and may be called from many threads. It may also be differentiated, mapped or jitted again, but
+    then packs the weights at every call, as `accelerate` does.
+
+    Args:
+      fun: a function or a callable model. Arrays that it holds or closes over count as weights.
+      *weights: its first arguments. Later changes to them have no effect.
+
+    Returns:
+      `run`, for which `run(*args)` is `fun(*weights, *args)`. Numbers among `args` are traced, while
+      flags, strings and other objects are static.
+
+    Examples:
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> import jaxkernels as jk
+      >>> def layer(weight, x):
+      ...     return jax.lax.conv(x, weight, (1, 1), "VALID")
+      >>> run = jk.prepare(layer, jnp.ones((8, 8, 3, 3)))
+      >>> run(jnp.ones((1, 8, 16, 16))).max().item()
+      72.0
+    """
+    _check_callable("prepare", fun)
+    return prepared.Prepared(fun, weights)
+
+
+def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
+    """A table of what runs each convolution and pool of `accelerate(fun)`. Nothing is compiled.
+
+    Args:
+      fun: a function, accelerated or not, or one that `prepare` has returned.
+      *args: its arguments.
+      **kwargs: its keyword arguments.
+
+    Returns:
+      Text to print. A row has a layer's named scope and shapes, the kernel that runs it, and what
+      was fused into it or why it stays with XLA.
+
+    Examples:
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> import jaxkernels as jk
+      >>> def layer(x, weight):
+      ...     return jax.nn.relu(jax.lax.conv(x, weight, (2, 2), "SAME") + 1)
+      >>> table = jk.explain(layer, jnp.ones((1, 8, 16, 16)), jnp.ones((8, 8, 3, 3)))
+      >>> len(table.splitlines())
+      2
+    """
+    _check_callable("explain", fun)
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    refusal = choice.device_refusal(leaves)
+    if isinstance(fun, prepared.Prepared) and not refusal:
+        program, _ = fun.program(*args, **kwargs)
+        if prepared.folds(program):
+            return explanation.Explanation(
+                [*explanation.rows(program.on_kernels(fun.copied_bytes), None)]
+            )
+
+    shapes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
+
+    def call(arrays: dict[int, Any]) -> Any:
+        args, kwargs = tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+        return fun(*args, **kwargs)
+
+    jaxpr, *_ = editing.trace_results(call, shapes)
+    flat = flattening.flattened(jaxpr) if refusal else rewrite(jaxpr)
+    return explanation.Explanation([*explanation.rows(flat, refusal)])

@@ -1,0 +1,102 @@
+"""Takes over convolutions and dense layers, with their images channels-last.
+
+A channels-first model gets a transpose on either side of each layer. XLA cancels them in pairs.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from jaxkernels._src import data_format
+from jaxkernels._src.accelerate import match
+from jaxkernels._src.accelerate.match import Context, Match, Replacement
+from jaxkernels._src.epilogue.program import Program
+from jaxkernels._src.jaxprs import views
+from jaxkernels._src.jaxprs.editing import type_of
+from jaxkernels._src.native import primitive
+from jaxkernels._src.ops.conv import from_lax, layers
+from jaxkernels._src.ops.conv.problem import UNIT_WINDOW, Problem, WeightLayout
+
+# XLA multiplies large matrices at the peak rate too, but cannot fuse an epilogue or pack ahead.
+_FEW_ROWS = 16
+
+
+def convolution(eqn: JaxprEqn, context: Context) -> Match:
+    call, (lhs, rhs) = from_lax.Call.of(eqn), eqn.invars
+    image, weight, result = map(type_of, (lhs, rhs, *eqn.outvars))
+    if reason := call.refusal(image, weight, result):
+        return reason
+    outputs, _, *taps = call.dimension_numbers.rhs_spec
+    products = result.size * weight.size // weight.shape[outputs]
+    # XLA runs a grouped convolution as a dense one with a mask, or as scalar code.
+    products *= min(call.feature_group_count * call.batch_group_count, 16)
+    if reason := match.refusal(eqn, is_tiny=products < match.FEW_PRODUCTS):
+        return reason
+    reversal = context.producer(rhs, "rev")
+    flipped = bool(reversal and sorted(reversal.params["dimensions"]) == sorted(taps))
+    rhs = reversal.invars[0] if reversal and flipped else rhs
+    source, view = views.permuted_source(rhs, context.producers)
+    windows = call.windows(image, weight)
+    run = functools.partial(from_lax.run, "conv", call, windows, result.dtype, view, flipped)
+    return Replacement(run, [lhs, source])
+
+
+def own_layer(eqn: JaxprEqn, layer: Any) -> Replacement:
+    """One of our operators, whose kernel is `layer`."""
+    is_convolution = isinstance(layer, layers.Convolution | layers.WeightGradient)
+    if is_convolution and layer.problem.channels_first:
+        return Replacement(functools.partial(_channels_last, layer), eqn.invars)
+    return Replacement(functools.partial(primitive.run, layer), eqn.invars)
+
+
+def _channels_last(layer: Any, x: jax.Array, other: jax.Array) -> Sequence[jax.Array]:
+    x = data_format.to_channels_last(x, channels_first=True)
+    problem = dataclasses.replace(layer.problem, channels_first=False)
+    layer = dataclasses.replace(layer, problem=problem)
+    if isinstance(layer, layers.WeightGradient):
+        return primitive.run(layer, x, data_format.to_channels_last(other, channels_first=True))
+    (y,) = primitive.run(dataclasses.replace(layer, shape=problem.output_shape), x, other)
+    return [data_format.from_channels_last(y, channels_first=True)]
+
+
+def dense(eqn: JaxprEqn, context: Context) -> Match:
+    """A product of rows with one matrix is a 1x1 convolution."""
+    (summed, batch), result = eqn.params["dimension_numbers"], type_of(eqn.outvars[0])
+    types = [*map(type_of, eqn.invars)]
+    if reason := from_lax.type_refusal(eqn.params["precision"], *types, result):
+        return reason
+    matrices = [side for side in (1, 0) if types[side].ndim == 2]
+    if batch[0] or len(summed[0]) != 1 or not matrices:
+        return "it is no product of rows with one matrix"
+    side = next((i for i in matrices if context.is_weight(eqn.invars[i])), matrices[0])
+    rows, matrix, (row_axis,), (matrix_axis,) = (
+        types[1 - side],
+        types[side],
+        summed[1 - side],
+        summed[side],
+    )
+    inputs, outputs = matrix.shape[matrix_axis], matrix.shape[1 - matrix_axis]
+    count = rows.size // inputs
+    if reason := match.refusal(eqn, is_tiny=count * matrix.size < match.FEW_PRODUCTS):
+        return reason
+    is_prepared = context.is_weight(eqn.invars[side])
+    if not is_prepared and (row_axis != rows.ndim - 1 or count < _FEW_ROWS):
+        return "XLA is as fast"
+    source, view = views.permuted_source(eqn.invars[side], context.producers)
+    layout = WeightLayout.of_view(view, [1 - matrix_axis, matrix_axis], 1)
+    assert layout is not None
+    window = dataclasses.replace(UNIT_WINDOW, size=count, out=count)
+    others = [axis for axis in range(rows.ndim) if axis != row_axis]
+    shape = *(rows.shape[axis] for axis in others), outputs
+    problem = Problem(1, (UNIT_WINDOW, window), layout)
+    layer = layers.Convolution("dense", problem, shape, Program.storing(result.dtype))
+
+    def run(x: jax.Array, weight: jax.Array) -> jax.Array:
+        (y,) = primitive.run(layer, x.transpose(*others, row_axis), weight)
+        return y if side else jax.numpy.moveaxis(y, -1, 0)
+
+    return Replacement(run, [eqn.invars[1 - side], source])

@@ -1,0 +1,195 @@
+"""Puts off the rewriting of a program until it is compiled.
+
+Only then is it known whether native kernels can run at all. Until then the program is the one that
+its author wrote, inside a primitive that hands every transformation on to it. So derivatives are
+JAX's own, custom rules hold, and on any other platform nothing has changed.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, new_jaxpr_eqn
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from jaxkernels._src.jaxprs import editing, flattening, identity
+from jaxkernels._src.jaxprs.editing import Rewrite
+from jaxkernels._src.native import choice
+
+_deferred_p = Primitive("deferred")
+_deferred_p.multiple_results = True
+
+
+def call(rewrite: Rewrite, function: Callable[[], Any]) -> Any:
+    """`function()`. Where native kernels can run, its program is compiled as `rewrite` makes it."""
+    jaxpr, constants, rebuild = editing.trace_results(function)
+    return rebuild(editing.evaluate(_enclosed(rewrite, jaxpr), *constants))
+
+
+def _stays_outside(eqn: JaxprEqn) -> bool:
+    """Effects and changes of device have to be seen by the transformations around the program."""
+    name = eqn.primitive.name
+    moves = name == "device_put" and any(device is not None for device in eqn.params["devices"])
+    atoms = *eqn.invars, *eqn.outvars
+    has_only_arrays = all(isinstance(atom.aval, jax.core.ShapedArray) for atom in atoms)
+    return bool(eqn.effects) or moves or name in ("shard_map", "deferred") or not has_only_arrays
+
+
+def _enclosed(rewrite: Rewrite, jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr`, with one equation for each stretch of pure ones that holds a layer."""
+    last_use = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in editing.variables(eqn.invars)}
+    results = editing.variables(jaxpr.outvars)
+    last_use |= {v: len(jaxpr.eqns) + i for i, v in reversed(list(enumerate(results)))}
+    enclose = functools.partial(_enclosed, rewrite)
+    eqns: list[JaxprEqn] = []
+    end = 0
+    for is_outside, group in itertools.groupby(jaxpr.eqns, _stays_outside):
+        stretch = list(group)
+        end += len(stretch)
+        if is_outside:
+            eqns += [
+                editing.with_bodies(e, enclose) if flattening.is_layer(e) else e for e in stretch
+            ]
+        elif any(map(flattening.is_layer, stretch)):
+            defined = {v: None for eqn in stretch for v in eqn.outvars}
+            read = {v: None for eqn in stretch for v in editing.variables(eqn.invars)}
+            inputs = [v for v in read if v not in defined]
+            # In order, since a function's own results come ahead of its residuals.
+            outputs = sorted(
+                (v for v in defined if last_use.get(v, -1) >= end), key=last_use.__getitem__
+            )
+            params = {"jaxpr": editing.build(jaxpr, inputs, stretch, outputs), "rewrite": rewrite}
+            source = source_info_util.new_source_info()
+            eqns.append(new_jaxpr_eqn(inputs, outputs, _deferred_p, params, frozenset(), source))
+        else:
+            eqns += stretch
+    return jaxpr.replace(eqns=eqns)
+
+
+def _lower(ctx: Any, *operands: Any, jaxpr: Jaxpr, rewrite: Rewrite) -> Any:
+    program = jaxpr if choice.program_refusal(ctx) else rewrite(jaxpr)
+    return mlir.lower_fun(functools.partial(editing.evaluate, program))(ctx, *operands)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Eager:
+    """Outside `jit` a function is traced anew for each call, but need not be compiled anew."""
+
+    key: identity.Identity
+    rewrite: Rewrite
+    jaxpr: Jaxpr = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(program: _Eager) -> Any:
+    def accelerated(*args: Any) -> Any:
+        return _deferred_p.bind(*args, jaxpr=program.jaxpr, rewrite=program.rewrite)
+
+    return jax.jit(accelerated)
+
+
+def _evaluate(*args: Any, jaxpr: Jaxpr, rewrite: Rewrite) -> Any:
+    config: Any = jax.config
+    # These find a fault by running one operation at a time.
+    if config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs:
+        return editing.evaluate(jaxpr, *args)
+    return _compiled(_Eager(identity.of(jaxpr), rewrite, jaxpr))(*args)
+
+
+def _with(args: Sequence[Any], changed: dict[int, Any]) -> list[Any]:
+    return [changed.get(i, arg) for i, arg in enumerate(args)]
+
+
+def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, rewrite: Rewrite) -> Any:
+    """Two programs, of which the second is linear, so that reverse mode need not split either."""
+    moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+
+    def of_moving(values: dict[int, Any]) -> list[Any]:
+        return editing.evaluate(jaxpr, *_with(primals, values))
+
+    values = {i: primals[i] for i in moving}
+    results, push = call(rewrite, lambda: jax.linearize(of_moving, values))
+    linear, residuals = editing.trace(push, moving)
+    changing = editing.depending_on(linear, linear.invars[len(residuals) :])
+    is_changing = [isinstance(v, Var) and v in changing for v in linear.outvars]
+    linear = editing.pruned(
+        linear.replace(outvars=[*itertools.compress(linear.outvars, is_changing)])
+    )
+    changes = iter(
+        editing.evaluate(_enclosed(rewrite, linear), *residuals, *jax.tree.leaves(moving))
+    )
+    return results, [
+        next(changes) if changes_too else ad.Zero(jax.typeof(result).to_tangent_aval())
+        for result, changes_too in zip(results, is_changing, strict=True)
+    ]
+
+
+def _transpose(cotangents: Any, *args: Any, jaxpr: Jaxpr, rewrite: Rewrite) -> Any:
+    linear = {i: arg.aval for i, arg in enumerate(args) if ad.is_undefined_primal(arg)}
+    given = {i: g for i, g in enumerate(cotangents) if not isinstance(g, ad.Zero)}
+
+    def of_linear(values: dict[int, Any]) -> dict[int, Any]:
+        results = editing.evaluate(jaxpr, *_with(args, values))
+        return {i: results[i] for i in given}
+
+    (gradients,) = call(rewrite, lambda: jax.linear_transpose(of_linear, linear)(given))
+    return [gradients.get(i) for i in range(len(args))]
+
+
+def _are_mapped(arrays: Sequence[Any]) -> list[bool]:
+    """Under `vmap`, which of `arrays` differ between the examples."""
+    found = [False] * len(arrays)
+
+    def note(size: int, is_mapped: list[bool], *arrays: Any) -> tuple[Any, bool]:
+        found[:] = is_mapped
+        return np.int32(0), False
+
+    probe = jax.custom_batching.custom_vmap(lambda *arrays: np.int32(0))
+    probe.def_vmap(note)
+    probe(*arrays)
+    return found
+
+
+def _batch(axis: Any, args: Any, dims: Any, *, jaxpr: Jaxpr, rewrite: Rewrite) -> Any:
+    if all(dim is None for dim in dims):
+        return _deferred_p.bind(*args, jaxpr=jaxpr, rewrite=rewrite), [None] * len(jaxpr.outvars)
+
+    def of_example(*args: Any) -> tuple[dict[int, Any], ...]:
+        results = editing.evaluate(jaxpr, *args)
+        is_mapped = _are_mapped(results)
+        return tuple(
+            {i: result for i, result in enumerate(results) if is_mapped[i] == kind}
+            for kind in (True, False)
+        )
+
+    over_axis = jax.vmap(
+        of_example, tuple(dims), (0, None), axis.name, spmd_axis_name=axis.spmd_name
+    )
+    mapped, shared = call(rewrite, lambda: over_axis(*args))
+    results, places = mapped | shared, range(len(jaxpr.outvars))
+    return [results[i] for i in places], [0 if i in mapped else None for i in places]
+
+
+def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    jaxpr, needed = partial_eval.dce_jaxpr(eqn.params["jaxpr"], used)
+    return needed, eqn.replace(
+        invars=[*itertools.compress(eqn.invars, needed)],
+        outvars=[*itertools.compress(eqn.outvars, used)],
+        params=eqn.params | {"jaxpr": jaxpr},
+    )
+
+
+_deferred_p.def_impl(_evaluate)
+_deferred_p.def_abstract_eval(lambda *_, jaxpr, rewrite: [atom.aval for atom in jaxpr.outvars])
+mlir.register_lowering(_deferred_p, _lower)
+ad.primitive_jvps[_deferred_p] = _jvp
+ad.primitive_transposes[_deferred_p] = _transpose
+batching.fancy_primitive_batchers[_deferred_p] = _batch
+partial_eval.dce_rules[_deferred_p] = _drop_unused

@@ -1,0 +1,202 @@
+"""Draws small networks in plain JAX, written in the many ways in which people write them."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+@jax.custom_jvp
+def _straight_through(x):
+    return jnp.tanh(x)
+
+
+_straight_through.defjvp(lambda primals, tangents: (jnp.tanh(*primals), 0.5 * tangents[0]))
+
+
+@jax.custom_vjp
+def _reversed_gradient(x):
+    return x * 2
+
+
+_reversed_gradient.defvjp(lambda x: (x * 2, None), lambda _, g: (-g,))
+
+_ACTIVATIONS = (
+    jax.nn.relu,
+    jax.nn.relu6,
+    jax.nn.silu,
+    jax.nn.gelu,
+    functools.partial(jax.nn.gelu, approximate=False),
+    jax.nn.hard_swish,
+    jax.nn.elu,
+    jax.nn.mish,
+    jax.nn.leaky_relu,
+    jnp.sin,
+    lambda x: jnp.where(x > 0.1, x, x * x * 0.1),
+    lambda x: x + lax.stop_gradient(jnp.clip(x, -1, 1) - x),
+    _straight_through,
+    _reversed_gradient,
+)
+
+
+class Network:
+    """`network(params, x)` returns several arrays. Each draw appends a step to `_steps`."""
+
+    def __init__(self, seed, *, grouped=True):
+        self._rng, self._grouped = np.random.default_rng(seed), grouped
+        self.rank = self._pick(1, 2, 2, 2, 3)
+        self._channel_axis = self._pick(1, self.rank + 1, self.rank + 1)
+        self._spatial = [a for a in range(1, self.rank + 2) if a != self._channel_axis]
+        sizes = [self._pick(*{1: (70, 131), 2: (9, 12, 17), 3: (5, 6, 8)}[self.rank]) for _ in self._spatial]
+        sizes.insert(self._channel_axis - 1, self._pick(3, 8, 20))
+        self.shape = (self._pick(1, 2, 3), *sizes)
+        self.params, self.kinds, self._steps, self._shapes = [], [], [], [self.shape]
+        layers = (self._convolution,) * 4 + (self._pool, self._dense, self._control_flow)
+        between = (self._affine,) * 3 + (self._activation, self._residual) * 2
+        between += self._normalisation, self._shuffle, self._concatenation
+        for i in range(self._pick(2, 3)):
+            self._add(self._pick(*layers) if i else self._convolution)
+            for _ in range(self._pick(0, 2, 3, 4)):
+                self._add(self._pick(*between))
+        self._returned = [-1, *self._rng.integers(len(self._shapes), size=self._pick(0, 0, 2))]
+
+    def __call__(self, params, x):
+        values = [x]
+        for step in self._steps:
+            values.append(step(params, values[-1], values))
+        return [values[i] for i in self._returned]
+
+    def _pick(self, *options):
+        return options[self._rng.integers(len(options))]
+
+    def _parameter(self, *shape, scale=1.0):
+        self.params.append((scale * self._rng.normal(size=shape)).astype(np.float32))
+        return len(self.params) - 1
+
+    def _add(self, draw):
+        step = draw(self._shapes[-1])
+        values = [jax.ShapeDtypeStruct(shape, np.float32) for shape in self._shapes]
+        self._shapes.append(jax.eval_shape(step, self.params, values[-1], values).shape)
+        self._steps.append(step)
+        self.kinds.append(draw.__name__[1:])
+
+    def _layer(self, channels, outputs, kernel, groups=1, **options):
+        order = self._pick(
+            [self.rank + 1, self.rank, *range(self.rank)],
+            list(range(self.rank + 2)),
+            self._rng.permutation(self.rank + 2).tolist(),
+        )
+        extents = np.array([outputs, channels // groups, *kernel])[np.argsort(order)]
+        weight = self._parameter(*extents, scale=(np.prod(extents) / outputs) ** -0.5)
+        image = (0, self._channel_axis, *self._spatial)
+        numbers = lax.ConvDimensionNumbers(image, tuple(order), image)
+        return lambda params, x: lax.conv_general_dilated(
+            x, params[weight], dimension_numbers=numbers, feature_group_count=groups, **options
+        )
+
+    def _convolution(self, shape):
+        channels, sizes = shape[self._channel_axis], [shape[a] for a in self._spatial]
+        groups = self._pick(1, 1, 1, channels, 2 - channels % 2) if self._grouped else 1
+        outputs = groups * (1 if groups == channels else self._pick(5, 16, 24, 35))
+
+        def each(*options):
+            same = [self._pick(*options)] * self.rank
+            return self._pick(same, same, [self._pick(*options) for _ in sizes])
+
+        kernel, dilation = each(1, 2, 3, 3, 3), each(1, 1, 1, 2)
+        spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
+        pads = [(s // 2 + self._pick(0, 0, 0, 1), s // 2) for s in spans]
+        mode = self._pick(None, None, None, "constant", "reflect", "edge", "wrap", "symmetric")
+        layer = self._layer(
+            channels,
+            outputs,
+            kernel,
+            groups,
+            window_strides=each(1, 1, 1, 2, 3) if min(sizes) > 4 else [1] * self.rank,
+            padding=[(0, 0)] * self.rank if mode else pads,
+            lhs_dilation=each(1, 1, 1, 2) if np.prod(sizes) < 200 and not mode else None,
+            rhs_dilation=dilation,
+        )
+        edges = [pads[self._spatial.index(a)] if a in self._spatial else (0, 0) for a in range(len(shape))]
+        return lambda params, x, _: layer(params, jnp.pad(x, edges, mode) if mode else x)
+
+    def _pool(self, shape):
+        size, stride = self._pick(2, 3), self._pick(1, 2)
+        window, strides = ([n if a in self._spatial else 1 for a in range(len(shape))] for n in (size, stride))
+        fits = all(n >= k for n, k in zip(shape, window, strict=True))
+        padding = self._pick("SAME", "VALID") if fits else "SAME"
+        start, combine = self._pick((-np.inf, lax.max), (0.0, lax.add))
+        return lambda params, x, _: lax.reduce_window(x, start, combine, window, strides, padding)
+
+    def _dense(self, shape):
+        axis = self._channel_axis
+        weight = self._parameter(shape[axis], self._pick(7, 40), scale=shape[axis] ** -0.5)
+        return self._pick(
+            lambda params, x, _: jnp.moveaxis(jnp.moveaxis(x, axis, -1) @ params[weight], -1, axis),
+            lambda params, x, _: jnp.moveaxis(jnp.tensordot(params[weight].T, x, (1, axis)), 0, axis),
+        )
+
+    def _control_flow(self, shape):
+        channels, activation = shape[self._channel_axis], self._pick(*_ACTIVATIONS)
+        ones = [1] * self.rank
+        layer = self._layer(channels, channels, [3] * self.rank, window_strides=ones, padding="SAME")
+
+        def block(params, x):
+            return activation(layer(params, x)) + x
+
+        def repeated(params, x, _):
+            return lax.scan(lambda x, _: (block(params, x), None), x, length=2)[0]
+
+        return self._pick(
+            repeated,
+            lambda params, x, _: lax.fori_loop(0, 2, lambda i, x: block(params, x) * (i + 0.5), x),
+            lambda params, x, _: lax.cond(params[0].sum() > 0, block, lambda _, x: -x, params, x),
+            lambda params, x, _: jax.checkpoint(block)(params, x),
+            lambda params, x, _: jax.jit(block)(params, x),
+            lambda params, x, _: jax.vmap(lambda image: block(params, image[None])[0])(x),
+        )
+
+    def _affine(self, shape):
+        """With an operand that varies along the channels, or along any other axes."""
+        others = self._rng.permutation(len(shape))[: self._pick(0, 1, 1, 2, len(shape))].tolist()
+        axes = self._pick([self._channel_axis], [self._channel_axis], others)
+        number = self._parameter(*(shape[axis] for axis in axes))
+        combine = self._pick(jnp.add, jnp.multiply, lambda a, b: b - a, lambda a, b: a / (1 + b * b))
+        full = self._pick(True, False)
+
+        def step(params, x, _):
+            operand = params[number].transpose(np.argsort(axes))
+            operand = operand.reshape([n if a in axes else 1 for a, n in enumerate(shape)])
+            return combine(x, jnp.broadcast_to(operand, shape) if full else operand)
+
+        return step
+
+    def _activation(self, shape):
+        activation = self._pick(*_ACTIVATIONS)
+        return lambda params, x, _: activation(x)
+
+    def _residual(self, shape):
+        earlier = self._pick(*(i for i, other in enumerate(self._shapes) if other == shape))
+        combine = self._pick(jnp.add, jnp.add, lambda a, b: a * jax.nn.sigmoid(b))
+        return lambda params, x, values: combine(x, values[earlier])
+
+    def _normalisation(self, shape):
+        axes = self._pick((0, *self._spatial), (self._channel_axis,))
+        return lambda params, x, _: (x - x.mean(axes, keepdims=True)) * lax.rsqrt(
+            x.var(axes, keepdims=True) + 0.1
+        )
+
+    def _shuffle(self, shape):
+        """Keeps the shape, and moves elements between the axes."""
+        order = self._rng.permutation(len(shape)).tolist()
+        return self._pick(
+            lambda params, x, _: x.transpose(order).reshape(shape),
+            lambda params, x, _: x.reshape(shape[::-1]).T,
+            lambda params, x, _: jnp.tanh(x.transpose(order).ravel()).reshape(shape),
+        )
+
+    def _concatenation(self, shape):
+        earlier = self._pick(*(i for i, other in enumerate(self._shapes) if other == shape))
+        return lambda params, x, values: jnp.concatenate([x, values[earlier]], self._channel_axis)
