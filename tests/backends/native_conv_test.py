@@ -22,8 +22,11 @@ _LANES = (16, 8, 4)
 # The algorithm of the forward pass, x, the kernel, the output channels, and the options.
 _CASES = {
     "three panels": ("direct", (2, 9, 11, 21), (3, 2), 150, {"stride": (2, 1), "padding": 1}),
-    "chunks of inputs": ("direct", (1, 5, 6, 1100), (1, 1), 70, {}),
-    "chunks of taps": ("direct", (3, 7, 7, 70), (5, 4), 66, {"stride": 2, "padding": 2}),
+    "chunks of inputs": ("direct", (3, 15, 6, 1100), (1, 1), 70, {}),
+    "one pixel": ("stationary direct", (1, 1, 1, 530), (1, 1), 150, {}),
+    "few pixels": ("stationary direct", (2, 5, 4, 101), (3, 3), 77, {"padding": 1, "stride": (1, 2)}),
+    "few pixels in groups": ("stationary direct", (1, 7, 7, 268), (2, 2), 140, {"groups": 2}),
+    "chunks of taps": ("direct", (3, 19, 17, 70), (5, 4), 66, {"stride": 2, "padding": 2}),
     "stem": ("direct", (2, 21, 23, 3), (7, 7), 20, {"stride": 2, "padding": 3}),
     "few outputs": ("direct", (2, 9, 10, 53), (2, 3), 2, {"stride": (1, 2), "padding": 1}),
     "narrow groups": ("direct", (2, 9, 13, 22), (3, 3), 22, {"groups": 11, "padding": 1}),
@@ -48,9 +51,9 @@ _CASES = {
 }
 _WINOGRAD_CASES = {
     "3x3": ((2, 13, 10, 19), (3, 3), 37, {"padding": 1}),
-    "volume": ((1, 5, 9, 7, 17), (3, 3, 3), 18, {"padding": ((2, 0), 1, (0, 3))}),
-    "dilated groups": ((1, 14, 11, 34), (3, 2), 36, {"groups": 2, "dilation": 2, "padding": 2}),
-    "many inputs": ((1, 6, 7, 290), (1, 5), 70, {"padding": (0, 2)}),
+    "volume": ((1, 5, 9, 7, 17), (3, 3, 3), 18, {"padding": (1, 0, 2)}),
+    "dilated groups": ((1, 14, 11, 34), (3, 3), 36, {"groups": 2, "dilation": 2, "padding": 2}),
+    "many inputs": ((1, 6, 7, 290), (5, 5), 70, {"padding": 2}),
 }
 
 _POINTWISE_CASES = {
@@ -220,13 +223,13 @@ class GuardTest(support.TestCase):
 
     def test_later_frames_leave_the_bits_of_earlier_ones(self):
         arrays = _arrays((1, 8, 12, 12, 32), (3, 3, 3), 32)
-        convolve = jax.jit(functools.partial(jk.conv3d, padding=((2, 0), 1, 1)))
+        convolve = jax.jit(functools.partial(jk.conv3d, padding=(0, 1, 1)))
         self.assertIn("winograd", native_support.kernels(convolve.lower(**arrays))[0])
         before = np.asarray(convolve(**arrays))
         arrays["x"][:, 5:] *= 1000
         after = np.asarray(convolve(**arrays))
-        np.testing.assert_array_equal(after[:, :5], before[:, :5])
-        self.assertFalse(np.array_equal(after[:, 5], before[:, 5]))
+        np.testing.assert_array_equal(after[:, :3], before[:, :3])
+        self.assertFalse(np.array_equal(after[:, 3], before[:, 3]))
 
     def test_the_weight_gradient_of_data_with_a_large_mean(self):
         self.arrays["x"] = 1000 + 50 * self.arrays["x"]

@@ -1,6 +1,7 @@
 """Pins the public interface, and the direction in which the package's modules import each other."""
 
 import ast
+import graphlib
 import inspect
 import pathlib
 import re
@@ -17,15 +18,17 @@ _CONV = (
     "stride=1, padding=0, dilation=1, groups=1, activation=None, negative_slope=0.01, "
     f"precision=None, {_FORMAT}, implementation=None"
 )
+_PADDED = _CONV.replace("padding=0", "padding=0, boundary='zeros'")
 _POOL = "x, window, *, stride, padding=0, dilation=1, ceil_mode=False"
 _TRANSPOSED = (
     "x, weight, bias=None, *, stride=1, padding=0, output_padding=0, dilation=1, groups=1, "
-    f"precision=None, {_FORMAT}, implementation=None"
+    f"activation=None, negative_slope=0.01, precision=None, {_FORMAT}, implementation=None"
 )
+_WHOLE_FUNCTIONS = {"accelerate": "fun", "prepare": "fun, *weights", "explain": "fun, *args, **kwargs"}
 _OPERATORS = {
-    "conv1d": f"x, weight, bias=None, *, {_CONV}",
-    "conv2d": f"x, weight, bias=None, *, {_CONV}",
-    "conv3d": f"x, weight, bias=None, *, {_CONV}",
+    "conv1d": f"x, weight, bias=None, *, {_PADDED}",
+    "conv2d": f"x, weight, bias=None, *, {_PADDED}",
+    "conv3d": f"x, weight, bias=None, *, {_PADDED}",
     "deform_conv2d": f"x, offset, weight, bias=None, *, mask=None, {_CONV}",
     "deform_conv3d": f"x, offset, weight, bias=None, *, mask=None, {_CONV}",
     "conv_transpose1d": _TRANSPOSED,
@@ -79,7 +82,7 @@ _SOURCES = {
     for path in sorted(_PACKAGE.rglob("*.py"))
 }
 # Shared modules that only read arguments, and so may serve a spec or a reference.
-_PARSING = {"_src.arguments", "_src.batch_axes", "_src.windows", "_src.convolution.spec"}
+_PARSING = {"_src.arguments", "_src.batch_axes", "_src.windows"}
 
 
 def _signature(function):
@@ -111,18 +114,25 @@ def _family_and_role(module):
     if module.startswith("_src.ops.") and module != "_src.ops.__init__":
         family, role = module.split(".")[2:4]
         return family, role
-    roles = {"_src.reference_utils": "reference", "_src.convolution.spec": "spec"}
+    roles = {"_src.reference_utils": "reference"}
     return None, roles.get(module, "shared")
 
 
 def _may_import(importer, imported):
-    """Front ends -> api -> backends -> spec -> arguments, and families share only shared code."""
+    """Front ends -> accelerate -> api -> backends -> spec -> arguments.
+
+    Families share only shared code, except that deformable convolution builds on convolution.
+    """
     if not importer.startswith("_src."):
         return importer.startswith("bench.") or not imported.startswith("bench.")
     if not imported.startswith("_src."):
         return False
     (family, role), (its_family, its_role) = map(_family_and_role, (importer, imported))
-    if its_family and its_family != family:
+    if importer.startswith("_src.accelerate."):
+        return its_role != "reference"
+    if imported.startswith("_src.accelerate."):
+        return False
+    if its_family and its_family != family and (family, its_family) != ("deform_conv", "conv"):
         return False
     if role == "spec" or importer in _PARSING:
         return (imported in _PARSING or its_role == "spec") and importer != "_src.arguments"
@@ -135,10 +145,11 @@ class InterfaceTest(parameterized.TestCase):
     def test_exports(self):
         # Its signature and its reference are lax's, as conv_general_dilated_test.py checks.
         drop_in = "conv_general_dilated"
-        self.assertCountEqual(jk.__all__, [*_OPERATORS, drop_in, "compat", "layout", "reference"])
+        modules = "compat", "layout", "reference"
+        self.assertCountEqual(jk.__all__, [*_OPERATORS, *_WHOLE_FUNCTIONS, drop_in, *modules])
         self.assertCountEqual(jk.reference.__all__, _OPERATORS)
 
-    @parameterized.parameters(*_OPERATORS.items())
+    @parameterized.parameters(*_OPERATORS.items(), *_WHOLE_FUNCTIONS.items())
     def test_signature(self, name, signature):
         function = getattr(jk, name)
         self.assertEqual(_signature(function), signature)
@@ -155,6 +166,14 @@ class ImportsTest(absltest.TestCase):
         imports = [(name, m) for name, path in _SOURCES.items() for m in _imported_modules(path)]
         self.assertIn(("_src.ops.pool.api", "_src.ops.pool.spec"), imports)
         self.assertEmpty([pair for pair in imports if not _may_import(*pair)])
+
+    def test_imports_form_no_circle(self):
+        graph = {name: set(_imported_modules(path)) - {name} for name, path in _SOURCES.items()}
+        self.assertLen(list(graphlib.TopologicalSorter(graph).static_order()), len(_SOURCES))
+
+    def test_nothing_is_imported_by_a_string(self):
+        texts = {name: path.read_text(encoding="utf-8") for name, path in _SOURCES.items()}
+        self.assertEmpty([n for n, text in texts.items() if re.search("import_module|__import__", text)])
 
     def test_every_family_has_the_same_files(self):
         roles = set(map(_family_and_role, _SOURCES))

@@ -23,7 +23,7 @@ _MAX_PROGRAMS = 512
 def _is_traced(leaf: Any) -> bool:
     """As by `jit`, except that a flag is not, so that the function can branch on it."""
     is_number = isinstance(leaf, int | float | complex | np.generic) and not isinstance(leaf, bool)
-    return is_number or isinstance(leaf, jax.Array | np.ndarray)
+    return is_number or isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
 
 
 @dataclasses.dataclass

@@ -1,0 +1,152 @@
+"""`prepare`: what it does once, what it holds, and what may be done with its result."""
+
+import concurrent.futures
+import functools
+import gc
+
+import forms
+import jax
+import jax.numpy as jnp
+import numpy as np
+import support
+from absl.testing import absltest, parameterized
+from jax import lax
+
+import jaxkernels as jk
+
+_X = support.random((1, 30, 28, 32))
+
+
+def _params(channels=32):
+    vectors = [jnp.asarray(support.random((1, 1, 1, channels), seed=i)) for i in range(3)]
+    weight = support.random((3, 3, channels, channels), scale=0.1)
+    return {"weight": jnp.asarray(weight), "mean": vectors[0], "variance": vectors[1] ** 2, "scale": vectors[2]}
+
+
+def model(params, x, stride=1):
+    y = lax.conv_general_dilated(x, params["weight"], (stride,) * 2, "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+    return jax.nn.relu((y - params["mean"]) * (params["scale"] * lax.rsqrt(params["variance"])))
+
+
+def _held_bytes():
+    gc.collect()
+    return sum(array.nbytes for array in jax.live_arrays())
+
+
+class PrepareTest(support.TestCase):
+    def setUp(self):
+        super().setUp()
+        if jax.default_backend() != "cpu":
+            self.skipTest("Weights are packed only where the CPU is the default device.")
+
+    @parameterized.parameters(
+        (lanes, *case)
+        for i, case in enumerate(
+            [
+                ("winograd", (2, 21, 22, 33), (3, 3, 33, 35), 1),
+                ("stationary", (1, 5, 4, 150), (3, 2, 150, 77), 1),
+                ("direct", (1, 19, 17, 21), (2, 2, 21, 150), 1),
+                ("direct", (1, 19, 17, 53), (2, 3, 53, 2), 1),
+                ("direct", (1, 19, 17, 20), (3, 3, 4, 20), 5),
+                ("direct", (1, 19, 17, 13), (3, 3, 1, 26), 13),
+            ]
+        )
+        for lanes in ((16, 8, 4)[i % 3], (16, 8, 4)[(i + 1) % 3])
+    )
+    def test_each_kernel_reads_packed_weights(self, lanes, algorithm, x, weight, groups):
+        x, weight = support.random(x), support.random(weight, seed=1)
+
+        def layer(weight, room, x):
+            numbers = "NHWC", "OIHW", "NHWC"
+            flipped = lax.rev(weight * room[0], (2, 3))
+            return lax.conv_general_dilated(x, flipped, (1, 1), "SAME", None, None, numbers, groups)
+
+        weights = weight.transpose(3, 2, 0, 1), jnp.ones(1 << 16)
+        with forms.native(lanes):
+            run = jk.prepare(layer, *weights)
+            self.assertRegex(jk.explain(run, x), f"{algorithm}.*packed")
+            support.assert_close(run(x), layer(*weights, x))
+
+    def test_a_call_is_one_kernel(self):
+        run = jk.prepare(model, _params())
+        run(_X)
+        folded = run.program(_X)[0].folded
+        text = folded.func.lower(*folded.args, _X).as_text()
+        self.assertEqual((text.count("@jaxkernels_native"), text.count("rsqrt")), (1, 0))
+
+    def test_odd_norms_give_what_the_function_gives(self):
+        params = _params()
+        params["scale"] = params["scale"].at[..., :4].set(jnp.array([0, 0, np.inf, 1e30]))
+        params["variance"] = params["variance"].at[..., 1:6].set(jnp.array([0, 1, 1, 1e-37, np.inf]))
+        params["mean"] = params["mean"].at[..., 4].set(1e6)
+        x = _X.copy()
+        x[0, 3, 3, 0] = np.inf
+        ours, theirs = jk.prepare(model, params)(x), model(params, x)
+        for channel in range(8):
+            support.assert_close(ours[..., channel], theirs[..., channel])
+
+    def test_it_traces_once_for_each_shape_and_flag(self):
+        traces = []
+
+        def counted(params, x, scale, *, negate=False):
+            traces.append(x.shape)
+            return {"y": model(params, -x if negate else x) * scale, "name": "net"}
+
+        run = jk.prepare(counted, params := _params())
+        for scale, x, negate in (1.0, _X, False), (2.0, -_X, False), (2.0, _X, True), (3.0, _X[:, 1:], True):
+            result = run(x, scale, negate=negate)
+            self.assertEqual(result["name"], "net")
+            support.assert_close(result["y"], model(params, -x if negate else x) * scale)
+        self.assertLen(traces, 3)
+
+    @parameterized.parameters(
+        (jax.jit,),
+        (lambda f: jax.grad(lambda x: jnp.square(f(x)).sum()),),
+        (lambda f: lambda x: jax.vmap(f)(jnp.stack([x, -x])),),
+        (lambda f: jax.export.export(jax.jit(f))(_X).call,),
+    )
+    def test_it_can_be_transformed(self, transform):
+        run, plain = jk.prepare(model, params := _params()), functools.partial(model, params)
+        run(_X)
+        support.assert_close(transform(run)(_X), transform(plain)(_X))
+
+    def test_threads_get_the_answers_of_one(self):
+        images = [_X[:, : 29 + i % 2] * i for i in range(16)]
+        run = jk.prepare(model, _params())
+        with concurrent.futures.ThreadPoolExecutor(8) as pool:
+            results = list(pool.map(run, images))
+        for x, y in zip(images, results, strict=True):
+            np.testing.assert_array_equal(y, run(x))
+
+    def test_later_changes_to_the_weights_have_no_effect(self):
+        expected, params = model(_params(), _X), _params()
+        on_host = jax.tree.map(np.array, params)
+        runs = [jk.prepare(model, own) for own in (params, on_host)]
+        runs += jk.prepare(lambda x: model(params, x)), jk.prepare(functools.partial(model, on_host))
+        on_host["weight"][...] = 0
+        params["mean"] = params["mean"] + 1
+        params["weight"].delete()
+        for run in runs:
+            support.assert_close(run(_X), expected)
+
+    def test_shapes_share_the_packed_weights_which_are_freed_with_it(self):
+        params = _params(256)
+        size, before = sum(leaf.nbytes for leaf in params.values()), _held_bytes()
+        run = jk.prepare(functools.partial(model, stride=2), params)
+        for height in (8, 40, 41):
+            run(np.ones((1, height, 30, 256), np.float32))
+        self.assertBetween(_held_bytes() - before, 0.9 * size, 1.1 * size)
+        del run
+        self.assertLessEqual(_held_bytes(), before)
+
+    def test_winograd_does_not_outgrow_the_weights(self):
+        params = _params(64)
+        size, before = sum(leaf.nbytes for leaf in params.values()), _held_bytes()
+        run, x = jk.prepare(model, params), np.ones((1, 56, 56, 64), np.float32)
+        self.assertIn("winograd", jk.explain(run, x))
+        run(x)
+        self.assertLess(_held_bytes() - before, 2.5 * size)
+
+
+if __name__ == "__main__":
+    absltest.main()
