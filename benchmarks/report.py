@@ -27,10 +27,14 @@ def speed(race: Race, other: str | None) -> float | None:
     return race["ms"][other] / race["ms"][OURS] if other in race["ms"] else None
 
 
-def progress(race: Race) -> str:
+def standing(race: Race) -> str:
+    """Our speed over the best rival's, and everyone's milliseconds."""
     times = ", ".join(f"{name} {ms:.2f}" for name, ms in race["ms"].items())
-    ratio = _ratio(speed(race, best_rival(race)))
-    return f"{race['workload']}, {race['mode']}, {race['data_format']}: {ratio} ({times})"
+    return f"{format_ratio(speed(race, best_rival(race)))} ({times})"
+
+
+def progress(race: Race) -> str:
+    return f"{race['workload']}, {_heading(race)}: {standing(race)}"
 
 
 def kind(race: Race) -> str:
@@ -64,7 +68,7 @@ def summary(races: Sequence[Race]) -> str:
     """A table of geometric means, each with its weakest row in brackets."""
 
     def cell(ratios: Sequence[float]) -> str:
-        return f"{_ratio(statistics.geometric_mean(ratios))} ({_ratio(min(ratios))})"
+        return f"{format_ratio(statistics.geometric_mean(ratios))} ({format_ratio(min(ratios))})"
 
     headings = dict.fromkeys(map(_heading, races))
     rows = [
@@ -100,13 +104,13 @@ def _cells(race: Race, machine: Mapping[str, Any]) -> dict[str, str]:
         "workload": race["workload"],
         "ms": f"{ms:.3g}",
         "best rival": rival or "-",
-        "over it": _ratio(speed(race, rival)),
-        "over plain JAX": _ratio(speed(race, PLAIN)),
+        "over it": format_ratio(speed(race, rival)),
+        "over plain JAX": format_ratio(speed(race, PLAIN)),
         "share of machine": f"{shares[bound]:.0%} {bound}",
         "compile s": f"{race['compile_s']:.1f}",
         "temp MB": f"{race['temporary_bytes'] / 1e6:.0f}",
     }
 
 
-def _ratio(value: float | None) -> str:
+def format_ratio(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}x" if value < 10 else f"{value:.0f}x"

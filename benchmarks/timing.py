@@ -21,7 +21,7 @@ from benchmarks import report
 from jaxkernels.bench import _measure
 
 flags.DEFINE_integer("rounds", 5, "How many turns each contestant gets.", lower_bound=1)
-flags.DEFINE_bool("reuse_memory", True, "Make glibc keep freed memory, for every contestant.")
+flags.DEFINE_bool("reuse_memory", False, "Make glibc keep freed memory, for every contestant.")
 flags.DEFINE_string("output", None, "Write the results to this JSON file.")
 FLAGS = flags.FLAGS
 

@@ -4,7 +4,7 @@ Each also gets the model between two transposes, which lets it keep a channels-l
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ import onnxruntime
 
 VERSIONS = {"onnxruntime": onnxruntime.__version__, "openvino": openvino.__version__.split("-")[0]}
 
+_THREADS = len(os.sched_getaffinity(0))
 _CONSTANTS = ("weight", "bias")
 # ONNX lacks the first two, the engines lack the next two, and its indices count differently.
 _LEFT_OUT = (
@@ -57,24 +58,30 @@ def _engines(task: Task, layout: str) -> Iterator[Contestant]:
         if name not in _CONSTANTS
     }
     model = _model(task, inputs, last).SerializeToString()
-    threads = len(os.sched_getaffinity(0))
 
-    def results(outputs: Any) -> dict[str, Any]:
-        return {"y": data_format.from_channels_last(np.asarray(outputs[0]), last)}
+    def results(y: Any) -> dict[str, Any]:
+        return {"y": data_format.from_channels_last(np.asarray(y), last)}
 
+    for name, load in ENGINES.items():
+        yield Contestant(f"{name} {layout}", load(model, inputs), results)
+
+
+def _on_onnxruntime(model: bytes, inputs: dict[str, Any]) -> Callable[[], Any]:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = _THREADS
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    yield Contestant(f"onnxruntime {layout}", lambda: session.run(None, inputs), results)
+    return lambda: session.run(None, inputs)[0]
 
+
+def _on_openvino(model: bytes, inputs: dict[str, Any]) -> Callable[[], Any]:
     core = openvino.Core()
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": _THREADS}
     request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
-    yield Contestant(
-        f"openvino {layout}",
-        lambda: request.infer(inputs, share_inputs=True, share_outputs=True),
-        results,
-    )
+    return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+
+# Each loads a model, and returns the call that gives its first output.
+ENGINES = {"onnxruntime": _on_onnxruntime, "openvino": _on_openvino}
 
 
 def _model(task: Task, inputs: dict[str, Any], last: bool) -> onnx.ModelProto:

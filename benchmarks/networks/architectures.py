@@ -1,0 +1,173 @@
+"""The networks, in plain JAX. Each takes its weights in the order of PyTorch's `state_dict`."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.nn import gelu, leaky_relu, relu, relu6, sigmoid, silu
+
+from benchmarks.networks.layers import Layers, Shape, avg_pool, global_avg_pool, max_pool
+
+Activation = Callable[[jax.Array], jax.Array]
+
+_CLASSES = 1000
+UNET_CLASSES = 4
+UNET_2D_WIDTHS = (32, 64, 128, 256)
+UNET_3D_WIDTHS = (16, 32, 64, 128)
+
+
+def _conv_norm(
+    net: Layers,
+    x: jax.Array,
+    features: int,
+    kernel: int | Shape,
+    stride: int | Shape = 1,
+    groups: int = 1,
+) -> jax.Array:
+    return net.batch_norm(net.conv(x, features, kernel, stride, groups=groups))
+
+
+def _shortcut(net: Layers, x: jax.Array, features: int, stride: int) -> jax.Array:
+    return x if (x.shape[-1], 1) == (features, stride) else _conv_norm(net, x, features, 1, stride)
+
+
+def _squeeze_and_excite(net: Layers, x: jax.Array, width: int, activation: Activation) -> jax.Array:
+    squeezed = activation(net.conv(global_avg_pool(x, keepdims=True), width, 1, bias=True))
+    return x * sigmoid(net.conv(squeezed, x.shape[-1], 1, bias=True))
+
+
+def _resnet_blocks(depths: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """The width and the stride of each."""
+    for stage, depth in enumerate(depths):
+        for block in range(depth):
+            yield 64 << stage, 2 if stage and not block else 1
+
+
+def _basic_blocks(net: Layers, x: jax.Array) -> jax.Array:
+    for width, stride in _resnet_blocks((2, 2, 2, 2)):
+        y = _conv_norm(net, relu(_conv_norm(net, x, width, 3, stride)), width, 3)
+        x = relu(y + _shortcut(net, x, width, stride))
+    return global_avg_pool(x)
+
+
+def _resnet_stem(net: Layers, x: jax.Array) -> jax.Array:
+    return max_pool(relu(_conv_norm(net, x, 64, 7, 2)), 3, 2, 1)
+
+
+def resnet18(net: Layers, x: jax.Array) -> jax.Array:
+    return net.dense(_basic_blocks(net, _resnet_stem(net, x)), _CLASSES)
+
+
+def r3d18(net: Layers, x: jax.Array) -> jax.Array:
+    return net.dense(_basic_blocks(net, relu(_conv_norm(net, x, 64, (3, 7, 7), (1, 2, 2)))), 400)
+
+
+def resnet50(net: Layers, x: jax.Array, groups: int = 1, widening: int = 1) -> jax.Array:
+    x = _resnet_stem(net, x)
+    for width, stride in _resnet_blocks((3, 4, 6, 3)):
+        y = relu(_conv_norm(net, x, width * widening, 1))
+        y = relu(_conv_norm(net, y, width * widening, 3, stride, groups))
+        x = relu(_conv_norm(net, y, 4 * width, 1) + _shortcut(net, x, 4 * width, stride))
+    return net.dense(global_avg_pool(x), _CLASSES)
+
+
+def resnext50(net: Layers, x: jax.Array) -> jax.Array:
+    return resnet50(net, x, groups=32, widening=2)
+
+
+def _inverted_residuals(
+    net: Layers, x: jax.Array, stages: Sequence[Shape], activation: Activation, *, excite: bool
+) -> jax.Array:
+    """A stage is its expansion, kernel, stride, width and depth."""
+    x = activation(_conv_norm(net, x, 32, 3, 2))
+    for expansion, kernel, first_stride, width, depth in stages:
+        for stride in (first_stride, *[1] * (depth - 1)):
+            wide = expansion * x.shape[-1]
+            y = activation(_conv_norm(net, x, wide, 1)) if expansion > 1 else x
+            y = activation(_conv_norm(net, y, wide, kernel, stride, groups=wide))
+            if excite:
+                y = _squeeze_and_excite(net, y, x.shape[-1] // 4, activation)
+            y = _conv_norm(net, y, width, 1)
+            x = x + y if (x.shape[-1], 1) == (width, stride) else y
+    return net.dense(global_avg_pool(activation(_conv_norm(net, x, 1280, 1))), _CLASSES)
+
+
+def mobilenet_v2(net: Layers, x: jax.Array) -> jax.Array:
+    stages = [(1, 3, 1, 16, 1), (6, 3, 2, 24, 2), (6, 3, 2, 32, 3), (6, 3, 2, 64, 4)]
+    stages += [(6, 3, 1, 96, 3), (6, 3, 2, 160, 3), (6, 3, 1, 320, 1)]
+    return _inverted_residuals(net, x, stages, relu6, excite=False)
+
+
+def efficientnet_b0(net: Layers, x: jax.Array) -> jax.Array:
+    stages = [(1, 3, 1, 16, 1), (6, 3, 2, 24, 2), (6, 5, 2, 40, 2), (6, 3, 2, 80, 3)]
+    stages += [(6, 5, 1, 112, 3), (6, 5, 2, 192, 4), (6, 3, 1, 320, 1)]
+    return _inverted_residuals(net, x, stages, silu, excite=True)
+
+
+def convnext_tiny(net: Layers, x: jax.Array) -> jax.Array:
+    x = net.layer_norm(net.conv(x, 96, 4, 4, bias=True))
+    for width, depth in ((96, 3), (192, 3), (384, 9), (768, 3)):
+        if width != x.shape[-1]:
+            x = net.conv(net.layer_norm(x), width, 2, 2, bias=True)
+        for _ in range(depth):
+            scale = net.take(scale=(width,))["scale"]
+            y = net.layer_norm(net.conv(x, width, 7, groups=width, bias=True))
+            x = x + scale * net.dense(gelu(net.dense(y, 4 * width), approximate=False), width)
+    return net.dense(net.layer_norm(global_avg_pool(x)), _CLASSES)
+
+
+def regnet_y_800mf(net: Layers, x: jax.Array) -> jax.Array:
+    x = relu(_conv_norm(net, x, 32, 3, 2))
+    for width, depth in ((64, 1), (144, 3), (320, 8), (784, 2)):
+        for stride in (2, *[1] * (depth - 1)):
+            shortcut = _shortcut(net, x, width, stride)
+            y = relu(_conv_norm(net, x, width, 1))
+            y = relu(_conv_norm(net, y, width, 3, stride, groups=width // 16))
+            y = _squeeze_and_excite(net, y, x.shape[-1] // 4, relu)
+            x = relu(shortcut + _conv_norm(net, y, width, 1))
+    return net.dense(global_avg_pool(x), _CLASSES)
+
+
+def densenet121(net: Layers, x: jax.Array) -> jax.Array:
+    def norm_conv(x: jax.Array, features: int, kernel: int) -> jax.Array:
+        return net.conv(relu(net.batch_norm(x)), features, kernel)
+
+    x = _resnet_stem(net, x)
+    for stage, depth in enumerate((6, 12, 24, 16)):
+        if stage:
+            x = avg_pool(norm_conv(x, x.shape[-1] // 2, 1), 2)
+        for _ in range(depth):
+            x = jnp.concatenate([x, norm_conv(norm_conv(x, 128, 1), 32, 3)], -1)
+    return net.dense(global_avg_pool(relu(net.batch_norm(x))), _CLASSES)
+
+
+def vgg11(net: Layers, x: jax.Array) -> jax.Array:
+    for widths in ((64,), (128,), (256, 256), (512, 512), (512, 512)):
+        for width in widths:
+            x = relu(net.conv(x, width, 3, bias=True))
+        x = max_pool(x, 2, 2)
+    # Flattened in the order of torchvision's weights.
+    x = jnp.moveaxis(x, -1, 1).reshape(len(x), -1)
+    return net.dense(relu(net.dense(relu(net.dense(x, 4096)), 4096)), _CLASSES)
+
+
+def _unet(net: Layers, x: jax.Array, widths: Sequence[int], after_conv: Activation) -> jax.Array:
+    def block(x: jax.Array, width: int) -> jax.Array:
+        return after_conv(net.conv(after_conv(net.conv(x, width, 3)), width, 3))
+
+    skips = []
+    for width in widths[:-1]:
+        skips.append(block(x, width))
+        x = max_pool(skips[-1], 2, 2)
+    x = block(x, widths[-1])
+    for width in reversed(widths[:-1]):
+        x = block(jnp.concatenate([skips.pop(), net.upsample(x, width)], -1), width)
+    return net.conv(x, UNET_CLASSES, 1, bias=True)
+
+
+def unet2d(net: Layers, x: jax.Array) -> jax.Array:
+    return _unet(net, x, UNET_2D_WIDTHS, lambda y: relu(net.batch_norm(y)))
+
+
+def unet3d(net: Layers, x: jax.Array) -> jax.Array:
+    return _unet(net, x, UNET_3D_WIDTHS, lambda y: leaky_relu(net.instance_norm(y)))

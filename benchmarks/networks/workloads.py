@@ -1,0 +1,119 @@
+"""Each network with random weights and an input. To profile one:
+
+apply, params, x = workloads.load("ResNet-50")
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.networks import architectures
+from benchmarks.networks.layers import Layers, Shape, Weights
+
+Params = list[Weights]
+Apply = Callable[[Params, jax.Array], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    define: Callable[[Layers, jax.Array], jax.Array]
+    # torchvision's name for it, if it has one.
+    torchvision: str | None
+    example_shape: Shape = (224, 224, 3)
+    train_batch: int = 8
+
+
+SUITES = {
+    "headline": {
+        "ResNet-18": Network(architectures.resnet18, "resnet18"),
+        "ResNet-50": Network(architectures.resnet50, "resnet50"),
+        "MobileNetV2": Network(architectures.mobilenet_v2, "mobilenet_v2"),
+        "EfficientNet-B0": Network(architectures.efficientnet_b0, "efficientnet_b0"),
+        "ConvNeXt-T": Network(architectures.convnext_tiny, "convnext_tiny"),
+        "R3D-18": Network(architectures.r3d18, "r3d_18", (8, 112, 112, 3), train_batch=2),
+        "2-D U-Net": Network(architectures.unet2d, None, train_batch=2),
+        "3-D U-Net": Network(architectures.unet3d, None, (32, 64, 64, 1), train_batch=2),
+    },
+    "others": {
+        "RegNetY-800MF": Network(architectures.regnet_y_800mf, "regnet_y_800mf"),
+        "DenseNet-121": Network(architectures.densenet121, "densenet121"),
+        "ResNeXt-50": Network(architectures.resnext50, "resnext50_32x4d"),
+        "VGG-11": Network(architectures.vgg11, "vgg11"),
+    },
+}
+NETWORKS = {name: network for suite in SUITES.values() for name, network in suite.items()}
+
+
+class Workload(NamedTuple):
+    apply: Apply
+    params: Params
+    x: jax.Array
+
+
+def load(
+    name: str, batch: int = 1, *, train: bool = False, example_shape: Shape | None = None
+) -> Workload:
+    """With `train`, batch norms use the batch's statistics, and `params` has no stored ones."""
+    network, rng, params = NETWORKS[name], np.random.default_rng(0), []
+
+    def draw(**shapes: Shape) -> Weights:
+        params.append({kind: _draw(rng, kind, shape) for kind, shape in shapes.items()})
+        return {kind: jnp.empty(shape, np.float32) for kind, shape in shapes.items()}
+
+    def apply(params: Params, x: jax.Array) -> jax.Array:
+        remaining = iter(params)
+        return network.define(Layers(lambda **_: next(remaining), train), x)
+
+    x = rng.standard_normal((batch, *(example_shape or network.example_shape)), np.float32)
+    jax.eval_shape(lambda x: network.define(Layers(draw, train), x), x)
+    return Workload(apply, *jax.device_put((params, x)))
+
+
+def _draw(rng: np.random.Generator, kind: str, shape: Shape) -> np.ndarray:
+    """Values with which the signal neither dies out nor overflows."""
+    if kind.endswith("kernel"):
+        inputs = shape[-2] if kind == "transposed_kernel" else math.prod(shape[:-1])
+        centre, radius = 0, math.sqrt(6 / inputs)
+    else:
+        centre, radius = (1, 0.5) if kind in ("scale", "variance") else (0, 0.2)
+    return (rng.random(shape, np.float32) - 0.5) * (2 * radius) + centre
+
+
+def labels(workload: Workload) -> jax.Array:
+    """A class for each image, or for each pixel of a segmentation."""
+    *shape, classes = jax.eval_shape(*workload).shape
+    return jax.device_put(np.random.default_rng(1).integers(classes, size=shape, dtype=np.int32))
+
+
+def training_step(apply: Apply) -> Callable[[Params, jax.Array, jax.Array], Any]:
+    """From `params`, `x` and `labels` to the cross-entropy and all its gradients."""
+
+    def loss(params: Params, x: jax.Array, labels: jax.Array) -> jax.Array:
+        scores = jax.nn.log_softmax(apply(params, x))
+        return -jnp.take_along_axis(scores, labels[..., None], -1).mean()
+
+    return jax.value_and_grad(loss)
+
+
+def training_results(loss: Any, gradients: list[dict[str, Any]]) -> dict[str, Any]:
+    """What contestants must agree on.
+
+    The vectors count as one, since the gradient of a bias before a norm is nothing but rounding.
+    """
+    arrays = {
+        f"{kind} of layer {number}": np.asarray(layer[kind])
+        for number, layer in enumerate(gradients)
+        for kind in sorted(layer)
+    }
+    vectors = [arrays.pop(name) for name in list(arrays) if arrays[name].ndim == 1]
+    return {"loss": loss, "vectors": np.concatenate(vectors), **arrays}
+
+
+def tolerance(result: str) -> float:
+    # A rounding can flip a ReLU or a maximum, which moves the gradients but not the result.
+    return 1e-4 if result in ("y", "loss") else 5e-2
