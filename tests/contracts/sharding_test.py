@@ -94,8 +94,6 @@ class MappedAxisTest(_TestCase):
     @each_form()
     def test_gradients_for_each_example_of_an_explicit_axis(self, call, form):
         """The first array is mapped, and the others are shared, as a model's weights are."""
-        if call.name in ("deform_conv3d", "multiscale_roi_align") and support.SAMPLES == 1:
-            self.skipTest("Slow to compile; JAXKERNELS_TEST_SAMPLES=2 runs it.")
         mesh = jax.sharding.Mesh(self.devices[:2], ("examples",), axis_types=(AxisType.Explicit,))
         name = next(iter(call.arrays))
         examples = np.stack([call.arrays[name], call.like_arrays(seed=2)[name]])

@@ -11,11 +11,6 @@ from operator_calls import each_form
 
 import jaxkernels as jk
 
-# Compiling these operators' derivatives under every transformation doubles this file's time.
-_SLOW = ("deform_conv3d", "grid_sample", "roi_align", "multiscale_roi_align")
-_SLOW += ("deformable_attention",)
-
-
 _LINEAR = (
     *("conv2d", "conv_transpose2d", "avg_pool", "adaptive_avg_pool", "global_avg_pool"),
     *("max_unpool", "interpolate", "grid_sample", "roi_align", "deformable_attention"),
@@ -27,10 +22,6 @@ def _stacked(*dicts, axis=0):
 
 
 class TransformationsTest(operator_calls.TestCase):
-    def skip_if_slow(self, call):
-        if call.name in _SLOW and support.SAMPLES == 1:
-            self.skipTest("Slow to compile; JAXKERNELS_TEST_SAMPLES=2 runs it.")
-
     def check_value_and_gradients(self, function, call):
         y, gradients = support.value_and_gradients(
             lambda **arrays: function(arrays), call.arrays, call.cotangent
@@ -60,7 +51,6 @@ class TransformationsTest(operator_calls.TestCase):
 
     @each_form()
     def test_gradients_for_each_example(self, call, form):
-        self.skip_if_slow(call)
         examples = [call.arrays, call.like_arrays(seed=2)]
         gradient = jax.grad(lambda arrays: (call(arrays) * call.cotangent).sum())
         with forms.use(form):
@@ -71,7 +61,6 @@ class TransformationsTest(operator_calls.TestCase):
 
     @each_form()
     def test_forward_mode_and_second_derivatives(self, call, form):
-        self.skip_if_slow(call)
         u, v = call.like_arrays(seed=2), call.like_arrays(seed=3)
         gradient = jax.grad(lambda arrays: jnp.square(call(arrays)).sum() / 2)
 
@@ -102,8 +91,6 @@ class TransformationsTest(operator_calls.TestCase):
 
     @each_form()
     def test_remat_inside_scan(self, call, form):
-        self.skip_if_slow(call)
-
         def halves(arrays):
             def step(total, share):
                 return total + jax.checkpoint(call)(arrays) * share, None

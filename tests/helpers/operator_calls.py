@@ -85,16 +85,16 @@ _VOLUME = _arrays(x=(2, 2, 4, 4, 2), weight=(1, 2, 2, 2, 2), bias=(2,))
 _SCALAR = np.array(0.7, np.float32)
 _POOL = {"window": (2, 2), "stride": (1, 2), "padding": ((1, 0), 0)}
 _BLOCKED = ("portable", "tiny_blocks")
-# Each call, followed by the forms to force. Without any, it takes the one that it chooses.
+# Each call, followed by the XLA forms to force. Without any, it takes the one that it chooses.
 _TABLE = [
-    (Call("conv3d", _VOLUME), *forms.PLAIN, "native"),
+    (Call("conv3d", _VOLUME), *forms.PLAIN),
     (Call("conv3d", _VOLUME | _arrays(weight=(1, 2, 2, 1, 2)), {"groups": 2}), "tiny_blocks"),
-    (Call("deform_conv2d", deform_conv_suite.inputs((1, 2), size=(3, 4))), *_BLOCKED, "native"),
-    (Call("max_pool", _X, _POOL), *forms.PLAIN, "native"),
+    (Call("deform_conv2d", deform_conv_suite.inputs((1, 2), size=(3, 4))), *_BLOCKED),
+    (Call("max_pool", _X, _POOL), *forms.PLAIN),
     (Call("avg_pool", _X, _POOL), *forms.PLAIN),
     (Call("adaptive_max_pool", _X, {"size": (2, 3)}), "cpu", "tpu"),
     (Call("adaptive_avg_pool", _X, {"size": (2, 3)}), "cpu", "tpu"),
-    (Call("interpolate", _X, {"size": (7, 3), "method": "linear"}), "cpu", "tpu", "native"),
+    (Call("interpolate", _X, {"size": (7, 3), "method": "linear"}), "cpu", "tpu"),
     (Call("global_max_pool", _X),),
     (Call("global_avg_pool", _X),),
     *((Call(name, _X),) for name in ("relu", "sigmoid", "tanh", "exp")),
@@ -108,7 +108,6 @@ _TABLE = [
         Call("conv_transpose2d", _X | _arrays(weight=(2, 2, 3, 8)), {"stride": 2}),
         "automatic",
         "portable",
-        "native",
     ),
     (Call("conv_transpose3d", _VOLUME),),
     (
@@ -126,7 +125,7 @@ _TABLE = [
             {"indices": np.int32([[[1], [2]], [[0], [3]]])},
         ),
     ),
-    (Call("grid_sample", _X | _arrays(grid=(2, 3, 2, 2))), "cpu", "native"),
+    (Call("grid_sample", _X | _arrays(grid=(2, 3, 2, 2))), "cpu"),
     (Call("affine_grid", _arrays(theta=(2, 2, 3)), {"size": (3, 4)}),),
     (Call("perspective_grid", {"matrix": _HOMOGRAPHIES}, {"size": (3, 4)}),),
     (Call("box_iou", {"a": _boxes(3), "b": _boxes(2)}, {"kind": "giou"}),),
@@ -135,7 +134,6 @@ _TABLE = [
             "paste_masks", _arrays(masks=(2, 2, 3)) | {"boxes": _boxes(1)[:, 0]}, {"size": (4, 5)}
         ),
         "portable",
-        "native",
     ),
     (
         Call(
@@ -168,6 +166,12 @@ _TABLE = [
 WITHOUT_CALL = ("nms",)
 CALLS = list({call.name: call for call, *_ in _TABLE}.values())
 FORMS = [(call, form) for call, *names in _TABLE for form in names or ["automatic"]]
+# An operator with a choice of implementation has a native kernel, which gets its first call.
+FORMS += [
+    (next(call for call, *_ in _TABLE if call.name == name), "native")
+    for name in (call.name for call in CALLS)
+    if "implementation" in inspect.signature(getattr(jk, name)).parameters
+]
 
 
 def each_form(only=None, operators=None):
