@@ -2,10 +2,14 @@
 
 import collections
 import gc
+import os
 
 import pytest
 import quick_check
 import support  # noqa: F401  Before any test module can start JAX with a single CPU device.
+
+# Keras reads this when it is imported.
+os.environ["KERAS_BACKEND"] = "jax"
 
 
 def pytest_addoption(parser):

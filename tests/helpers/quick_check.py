@@ -30,10 +30,26 @@ CASES = {
     "backends/pallas_tpu_test.py::RealDeformConvTest::test_values_and_gradients": 1,
     # The front ends.
     "compat/porting_test.py": ALL,
+    # What differs between versions of JAX, since CI gives the later ones only this check.
+    "backends/gpu_product_test.py::MosaicInterpreterTest": ALL,
+    "backends/gpu_sampler_test.py::LoweringTest": ALL,
+    "backends/pallas_gpu_test.py::LoweringTest": ALL,
+    "backends/pallas_gpu_test.py::RefusalTest": ALL,
+    "backends/mosaic_test.py::LowerTest": ALL,
+    **{
+        f"contracts/{test}_conv2d_native": ALL
+        for test in (
+            "sharding_test.py::ShardedBatchTest::test_automatic_axes",
+            "sharding_test.py::ShardedBatchTest::test_explicit_axes",
+            "sharding_test.py::ShardedBatchTest::test_shard_map",
+            "transformations_test.py::TransformationsTest::test_export_with_a_symbolic_batch",
+            "transformations_test.py::TransformationsTest::test_remat_inside_scan",
+        )
+    },
 }
 LEFT_OUT = (
-    "This was the quick check. For time, it left out most options, types and transformations, "
-    "sharding, the examples and the docs: --all runs them."
+    "This was the quick check. For time, it left out most options, types, transformations and "
+    "shardings, the examples and the docs: --all runs them."
 )
 
 

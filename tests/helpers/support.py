@@ -20,7 +20,7 @@ from jax._src import compiler
 with contextlib.suppress(RuntimeError):
     jax.config.update("jax_num_cpu_devices", 4)
 
-# Above 1, multiplies the number of sampled cases and adds the slowest transformation tests.
+# Above 1, multiplies the number of sampled cases.
 SAMPLES = int(os.environ.get("JAXKERNELS_TEST_SAMPLES", "1"))
 FLOAT_TYPES = ("float32", "float16", "bfloat16", "float64")
 DATA_FORMATS = ("channels_last", "channels_first")
@@ -174,10 +174,16 @@ def _quick_options(*args, _plain=compiler.get_compile_options, **kwargs):
 class TestCase(chex.TestCase):
     """Runs under strict dtype and rank promotion, as some callers do."""
 
+    # In a suite that forces one form on all its tests, its name in `forms`.
+    form = "automatic"
+
     def setUp(self):
         super().setUp()
         self.enter_context(jax.numpy_dtype_promotion("strict"))
         self.enter_context(jax.numpy_rank_promotion("raise"))
+        # This form is for a GPU or TPU. The suites of the form "cpu" check a CPU's optimised code.
+        if self.form == "portable" and jax.default_backend() == "cpu":
+            self.compile_quickly()
 
     def configure(self, flag, value):
         """Sets one of JAX's flags, in every thread, for the rest of the test."""
