@@ -99,6 +99,11 @@ class ActivationTest(support.TestCase):
             np.testing.assert_allclose(_slopes(function, x, dtype), slope, atol=1e-30)
             np.testing.assert_allclose(_slopes(jax.grad(function), x, dtype), 0, atol=1e-30)
 
+    @parameterized.parameters(("relu6", "bool"), ("swish", "float32"))
+    def test_the_backward_pass_keeps_one_array(self, name, dtype):
+        _, pull = jax.vjp(getattr(jk, name), jnp.ones(99))
+        self.assertEqual([a.dtype.name for a in jax.tree.leaves(pull) if a.size == 99], [dtype])
+
     def test_swish_does_not_underflow_with_its_gate(self):
         x = np.float32([-88, -91.5, -1e6, -1e30]).reshape(-1, 1)
         for value, beta in zip(x, np.float32([1, 1, 2**-14 * 1.5, 2**-93]), strict=True):

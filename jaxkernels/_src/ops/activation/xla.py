@@ -1,25 +1,40 @@
 """The activations on float32 or float64 values. One fused loop is the best form everywhere."""
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jaxkernels._src import autodiff
-
 _FAR = 80
 
 
-def _relu6_by_cases(x: jax.Array, threshold: jax.Array) -> jax.Array:
-    # jnp.minimum would split the derivative at the threshold; jax.nn.relu6 has 0 there.
-    y = jax.nn.relu(x)
-    return jnp.where((y < threshold) | jnp.isnan(y), y, threshold)
+@jax.custom_jvp
+def relu6(x: jax.Array, threshold: jax.Array) -> jax.Array:
+    # Selects are cheaper than `maximum` and `minimum`, which test both operands for NaN.
+    y = jnp.where(x <= 0, 0, x)
+    return jnp.where((y >= threshold) | jnp.isnan(threshold), threshold, y)
 
 
-relu6 = autodiff.differentiated_as(
-    _relu6_by_cases, lambda x, threshold: jnp.minimum(jnp.maximum(x, 0), threshold)
-)
+@functools.partial(jax.checkpoint, prevent_cse=False)
+def _masked(mask: jax.Array, tangent: jax.Array) -> jax.Array:
+    """Without the checkpoint, a backward pass outside `jit` would keep a whole array of zeros."""
+    return jnp.where(mask, tangent, 0)
+
+
+def _relu6_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    # One mask for each argument is all that a backward pass keeps. The slope at a kink is 0.
+    value, (x, threshold) = relu6(*primals), primals
+    masks = (x > 0) & (x < threshold), jnp.maximum(x, 0) >= threshold
+    pairs = zip(masks, tangents, strict=True)
+    changes = [_masked(mask, t) for mask, t in pairs if not isinstance(t, SymbolicZero)]
+    return value, functools.reduce(jnp.add, changes)
+
+
+relu6.defjvp(_relu6_jvp, symbolic_zeros=True)
 
 
 def leaky_relu(x: jax.Array, negative_slope: jax.Array) -> jax.Array:
@@ -30,7 +45,9 @@ def leaky_relu(x: jax.Array, negative_slope: jax.Array) -> jax.Array:
 def _finite(x: jax.Array) -> jax.Array:
     """The largest float for an infinity, so that a factor of 0 wins, as it does in the limit."""
     largest = jnp.finfo(x.dtype).max
-    return jnp.where(x > largest, largest, jnp.where(x < -largest, -largest, x))
+    # In this order, each select becomes one instruction on x86.
+    x = jnp.where(x > largest, largest, x)
+    return jnp.where(x < -largest, -largest, x)
 
 
 @jax.custom_jvp
@@ -39,7 +56,8 @@ def swish(x: jax.Array, beta: jax.Array) -> jax.Array:
     # exp(-z) overflows before the quotient underflows, so far out both sides are scaled down.
     far = z < -_FAR
     scale = jnp.where(far, math.exp(-_FAR), jnp.ones_like(z))
-    return jnp.where(far, _finite(x), x) * scale / (scale + jnp.exp(jnp.where(far, -_FAR - z, -z)))
+    shift = jnp.where(far, -_FAR, jnp.zeros_like(z))
+    return jnp.where(far, _finite(x), x) * scale / (scale + jnp.exp(shift - z))
 
 
 def _swish_jvp(
@@ -52,12 +70,10 @@ def _swish_jvp(
     small = jnp.exp(jnp.where(x * beta < 0, x * beta, -(x * beta)))
     large = 1 / (1 + small)
     gate, slope = jnp.where(x * beta < 0, small, 1) * large, x * small * large * large
-    change = jnp.zeros_like(value)
-    for tangent, derivative in zip(tangents, (gate + slope * beta, x * slope), strict=True):
-        # beta's derivative may be infinite, and must not reach the result when beta is fixed.
-        if not isinstance(tangent, SymbolicZero):
-            change += tangent * derivative
-    return value, change
+    pairs = zip(tangents, (gate + slope * beta, x * slope), strict=True)
+    # beta's derivative may be infinite, and must not reach the result when beta is fixed.
+    changes = [t * derivative for t, derivative in pairs if not isinstance(t, SymbolicZero)]
+    return value, functools.reduce(jnp.add, changes)
 
 
 swish.defjvp(_swish_jvp, symbolic_zeros=True)
