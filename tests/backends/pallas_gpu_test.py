@@ -290,7 +290,7 @@ class RefusalTest(support.TestCase):
         if launch.compiler() == "mosaic":
             self.assertIn("mosaic_gpu", export(["cuda"]).mlir_module())
             return
-        self.assert_not_implemented("cannot be exported.*0.11.2", export, ["cuda"])
+        self.assert_refused(ValueError, "xla.gpu.triton", [export], ["cuda"])
         unchecked = [jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")]
         self.assertIn("triton", export(["cuda"], disabled_checks=unchecked).mlir_module())
 

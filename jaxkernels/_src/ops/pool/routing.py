@@ -1,7 +1,9 @@
-"""The gradient of a sliding maximum, without a scatter: each input looks up the windows over it.
+"""The gradient of a sliding maximum, without a scatter.
 
-Those are the same few for `stride` neighbours, so slices and broadcasts find them. Where they are
-many, one axis is done at a time, and the work grows with the sum of the window's extents.
+Each input visits the windows that cover it, and takes the cotangent of those whose argmax it is.
+Neighbouring inputs share their windows, so slices and broadcasts can line the two up. Where many
+windows cover an input, the axes are done one at a time: the work then grows with the sum of the
+window's extents, not their product.
 """
 
 import functools
@@ -37,7 +39,11 @@ def follow(spec: PoolSpec, x: jax.Array, found: jax.Array) -> jax.Array:
 
 
 def _lags(axis: Sliding) -> list[int]:
-    """How far each window over an input lies before the last one that starts no later than it."""
+    """The windows that may cover an input, counted back from the last to start at or before it.
+
+    With 3 taps and stride 2, these are [0, 1]: input 4 lies in window 2, which starts there, and
+    in window 1, which starts at input 2.
+    """
     return sorted({tap * axis.dilation // axis.stride for tap in range(axis.kernel)})
 
 
@@ -56,9 +62,14 @@ def _route(spec: PoolSpec, g: jax.Array, found: jax.Array) -> jax.Array:
 def _route_along(
     axes: dict[int, Sliding], pitch: int, g: jax.Array, found: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Takes `axes` from outputs to inputs, which lie `pitch` apart in a flattened image.
+    """Moves each cotangent, along `axes` only, from its window's position to that of its argmax.
 
-    Also returns the argmax along the later axes, on which windows agree if they agree on the row.
+    `found` holds flat indices, in which one step along the last of `axes` counts `pitch`. Returns
+    the summed cotangents, and what is left of each index for the axes still to do.
+
+    Take the height of an image. Windows in one column of the output cover the same input columns.
+    If several have their maximum in the same input row, it is therefore the same element, so their
+    cotangents can be added now and moved along the width together.
     """
     shape = [axes[i].size if i in axes else 1 for i in range(g.ndim)]
     rows = argmax.positions(shape, list(axes)) * pitch
@@ -82,8 +93,9 @@ def _route_along(
 
 
 def _over_inputs(y: jax.Array, fill: Any, position: int, axis: Sliding, lag: Any) -> jax.Array:
-    """For each input `i` of an axis, the output `(i + low) // stride - lag`, or `fill`."""
-    # Inputs go in runs of `width` that share their windows, and the first run is `skipped` short.
+    """For each input `i` of an axis, `y` at window `(i + low) // stride - lag`, or else `fill`."""
+    # Runs of `width` inputs share that window, so `y` is sliced and then repeated. Padding takes up
+    # the first `skipped` places of the first run.
     latest, into = divmod(axis.low, axis.stride)
     width = min(axis.stride, axis.size)
     skipped = width - min(width, axis.stride - into)

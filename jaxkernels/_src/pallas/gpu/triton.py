@@ -4,7 +4,6 @@ This file, and its name in `launch.py`, can go once the oldest supported JAX is 
 """
 
 import importlib
-import inspect
 from typing import Any
 
 import jax
@@ -12,7 +11,6 @@ import jax
 from jaxkernels._src.pallas.gpu import block, interpreter
 
 _triton: Any = importlib.import_module("jax.experimental.pallas.triton")
-_CUSTOM_CALL = "__gpu$xla.gpu.triton"
 
 
 class Block(block.Block):
@@ -28,22 +26,5 @@ class Block(block.Block):
 
 
 def call(launch: block.Launch, *inputs: jax.Array) -> list[jax.Array]:
-    if _export_would_fail():
-        raise NotImplementedError(
-            f"{launch.name} cannot be exported: on JAX {jax.__version__} it is a Triton kernel, "
-            "which has no stable form. Use JAX 0.11.2 or later, or implementation='xla', or pass "
-            f"disabled_checks=[jax.export.DisabledSafetyCheck.custom_call({_CUSTOM_CALL!r})]"
-        )
     parameters = _triton.CompilerParams(num_warps=8 if launch.product else 4, num_stages=1)
     return interpreter.pallas_call(Block, launch, *inputs, compiler_params=parameters)
-
-
-def _export_would_fail() -> bool:
-    """JAX does not tell a lowering which checks `jax.export` skips, so this asks its caller."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "do_export" and "disabled_checks" in frame.f_locals:
-            checks = frame.f_locals["disabled_checks"]
-            return all(check.is_custom_call() != _CUSTOM_CALL for check in checks)
-        frame = frame.f_back
-    return False
