@@ -4,7 +4,7 @@ site_description: Fast, exact vision operators for JAX.
 strict: true
 use_directory_urls: false  # So that the built pages open without a server.
 hooks: [docs/site_files.py]
-watch: [jaxkernels, README.md, WORKSPACE-notes.md]
+watch: [jaxkernels, README.md, CHANGELOG.md, WORKSPACE-notes.md]
 
 nav:
   - Home: README.md
@@ -37,6 +37,7 @@ nav:
       - docs/api/paddle_lite.md
       - docs/api/mnn.md
       - docs/api/layout.md
+  - Changelog: CHANGELOG.md
   - Contributing: WORKSPACE-notes.md
 
 validation:

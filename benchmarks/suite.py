@@ -57,8 +57,12 @@ WIDE = {
     "deform depthwise 1x56x56x128": deform((1, 56, 56, 128), groups=128),
     "max pool 3-D 2x16x56x56x64": _pool("max", (2, 16, 56, 56, 64), 2),
     "max pool 13x13 8x20x20x512": _pool("max", (8, 20, 20, 512), 13, 1),
-    "global avg pool 8x56x56x256": Workload("global_avg_pool", {"x": (8, 56, 56, 256)}),
-    "global max pool 8x56x56x256": Workload("global_max_pool", {"x": (8, 56, 56, 256)}),
+    "global avg pool 8x56x56x256": Workload(
+        "global_avg_pool", {"x": (8, 56, 56, 256)}, {"rank": 2}
+    ),
+    "global max pool 8x56x56x256": Workload(
+        "global_max_pool", {"x": (8, 56, 56, 256)}, {"rank": 2}
+    ),
     "adaptive avg pool 8x60x60x256 to 7": Workload(
         "adaptive_avg_pool", {"x": (8, 60, 60, 256)}, {"size": (7, 7)}
     ),

@@ -124,12 +124,19 @@ def index_type(name: str, value: object) -> np.dtype[Any]:
 
 
 def pixel_type(name: str, value: object, *, nearest: bool) -> np.dtype[Any]:
-    """`array_type` of an image to resample: floats and uint8, or any integers if `nearest`."""
-    dtype = array_type(name, value, integers=True)
-    if dtype.kind in "iu" and dtype != np.uint8 and not nearest:
+    """`array_type` of an image to resample, which may also be bool if `nearest`.
+
+    Filtering is done in float32, which holds integers of up to 16 bits with room for a fraction.
+    """
+    is_bool = isinstance(value, jax.Array | np.ndarray) and value.dtype == np.bool_
+    if is_bool and not isinstance(value, np.ma.MaskedArray):
+        dtype = np.dtype(np.bool_)
+    else:
+        dtype = array_type(name, value, integers=True)
+    if not nearest and (is_bool or (dtype.kind in "iu" and dtype.itemsize > 2)):
         raise TypeError(
             f"{name} has type {cast(Array, value).dtype}, which only nearest sampling takes; "
-            f"to be filtered it must be uint8, {_FLOAT_NAMES}"
+            f"to be filtered it must be an integer type of 8 or 16 bits, {_FLOAT_NAMES}"
         )
     return dtype
 
@@ -210,6 +217,21 @@ def extents(name: str, value: object, ndim: int) -> tuple[int, ...]:
     if not 1 <= len(items) <= MAX_RANK:
         raise ValueError(f"{name}={value!r} must have 1 to {MAX_RANK} entries")
     return integers(name, value, len(items))
+
+
+def undeclared_rank(problem: str, x: Array, spelling: Callable[[int], str]) -> TypeError:
+    """The error for a call that leaves the rank open. `spelling(rank)` is the option to write."""
+    kinds = {1: "signal", 2: "image", 3: "volume"}
+    readings = {x.ndim - 2: "a batch of {}s", x.ndim - 1: "one {}"}
+    fitting = {rank: what for rank, what in readings.items() if rank in kinds}
+    hints = (
+        f"{spelling(rank)} for {what.format(kinds[rank])}"
+        for rank, what in (fitting or dict.fromkeys(kinds, "{}s")).items()
+    )
+    return TypeError(
+        f"{problem}, since {names().x}'s shape, {x.shape}, does not say how many axes are spatial: "
+        f"write {', or '.join(hints)}"
+    )
 
 
 def real(name: str, value: object) -> float:

@@ -19,8 +19,11 @@ def widen(x: Any) -> Float64:
 
 
 def as_pixels(y: Float64, like: Any) -> Float64:
-    """`y`, rounded and clipped if the image `like` is uint8."""
-    return np.rint(y).clip(0, 255) if like.dtype == np.uint8 else y
+    """`y`, rounded and clipped if the image `like` holds integers."""
+    if like.dtype.kind not in "iu":
+        return y
+    limits = np.iinfo(like.dtype)
+    return np.rint(y).clip(float(limits.min), float(limits.max))
 
 
 def conv_operands(spec: ConvSpec, x: Any, weight: Any) -> tuple[Float64, Float64]:

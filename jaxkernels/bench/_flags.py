@@ -274,11 +274,17 @@ def _options(operator: str, spatial: Sequence[int], read: _Reader) -> dict[str, 
         if operator == "avg_pool" and (divisor := read("divisor", None)):
             options["divisor"] = int(divisor) if divisor.isdecimal() else divisor
         return options | read.given(ceil_mode="ceil_mode")
+    if operator.startswith("global"):
+        return {"rank": rank}
     if operator.startswith("adaptive"):
         return {"size": read.extents("out", [7] * rank)}
     if operator == "interpolate":
         sized = any(name.startswith("out_") for name in read.unread)
-        target = {"size": read.extents("out", spatial)} if sized else {"scale": read("scale", 2.0)}
+        target: dict[str, Any] = (
+            {"size": read.extents("out", spatial)}
+            if sized
+            else {"scale": (read("scale", 2.0),) * rank}
+        )
         filtering = read.given(
             coordinates="coordinates", rounding="rounding", antialias="antialias"
         )

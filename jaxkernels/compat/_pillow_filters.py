@@ -66,9 +66,9 @@ def slots(kernel: Filter, ratio: float) -> int:
     return 2 * math.ceil(kernel.radius * max(ratio, 1)) + 1
 
 
-def windows(kernel: Filter, size: int, out: int, ratio: float) -> tuple[Vector, Vector]:
-    """Each output's first pixel, and `(out, slots)` weights that sum to 1."""
-    stretch, centres = max(ratio, 1), (np.arange(out)[:, None] + 0.5) * ratio
+def windows(kernel: Filter, size: int, out: int, low: float, ratio: float) -> tuple[Vector, Vector]:
+    """Each output's first pixel, and `(out, slots)` weights that sum to 1, for a box from `low`."""
+    stretch, centres = max(ratio, 1), low + (np.arange(out)[:, None] + 0.5) * ratio
     reach = kernel.radius * stretch
     start = (centres - reach + 0.5).astype(np.int64).clip(min=0)
     stop = (centres + reach + 0.5).astype(np.int64).clip(max=size)

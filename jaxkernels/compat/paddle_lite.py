@@ -183,7 +183,8 @@ def pool2d(
     round_up = arguments.flag("ceil_mode", ceil_mode)
     adaptive = arguments.flag("adaptive", adaptive)
     if arguments.flag("global_pooling", global_pooling):
-        return (pool.global_max_pool if is_max else pool.global_avg_pool)(x, data_format=_NCHW)
+        whole = pool.global_max_pool if is_max else pool.global_avg_pool
+        return whole(x, rank=2, data_format=_NCHW)
     window = arguments.integers("ksize", ksize, 2)
     if adaptive:
         adapt = pool.adaptive_max_pool if is_max else pool.adaptive_avg_pool

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkernels._src import arguments, batch_axes, dispatch, separable
-from jaxkernels._src.arguments import Array, Int, Ints
+from jaxkernels._src import arguments, arrays, batch_axes, dispatch, separable
+from jaxkernels._src.arguments import Array, Float, Int, Ints
 from jaxkernels._src.ops.interpolate.fixed_point import operation
 from jaxkernels._src.ops.interpolate.fixed_point.passes import HEIGHT, WIDTH, Pass
-from jaxkernels._src.separable.filters import Vector, weighted
-from jaxkernels._src.separable.taps import Taps
 from jaxkernels.compat import _pillow_filters as filters
+from jaxkernels.compat._pillow_axes import Axis
 
 __all__ = ["resize"]
 
@@ -25,35 +25,31 @@ _NAMES = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming", "mks201
 _FRACTION_BITS = 22
 # The modes LA and RGBA.
 _CHANNELS_WITH_ALPHA = (2, 4)
+_MAX_CHANNELS = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class _Spec:
-    # The axis, its extent and its new extent, for each axis that changes, in Pillow's order.
-    axes: tuple[tuple[int, int, int], ...]
+    # Those that change, in Pillow's order.
+    axes: tuple[Axis, ...]
     resample: str
+    dtype: np.dtype[Any]
 
-    def windows(self, size: int, out: int) -> tuple[Vector, Vector]:
-        return filters.windows(filters.FILTERS[self.resample], size, out, size / out)
+    @property
+    def only_picks(self) -> bool:
+        """Pillow filters nothing if the box is whole pixels and has the result's size."""
+        return self.resample == "nearest" or all(axis.only_crops for axis in self.axes)
 
     def passes(self) -> list[Pass]:
-        if self.resample == "nearest":
-            return [Pass.picking(axis, _nearest(*sizes)) for axis, *sizes in sorted(self.axes)]
+        if self.only_picks:
+            # Pillow has another loop for uint16, which multiplies where the usual one adds.
+            adds_steps = self.dtype != np.uint16
+            axes = sorted(self.axes, key=lambda axis: axis.position)
+            return [Pass.picking(a.position, a.nearest(adds_steps=adds_steps)) for a in axes]
         return [
-            Pass.rounded(axis, size, *self.windows(size, out), _FRACTION_BITS)
-            for axis, size, out in self.axes
+            Pass.rounded(axis.position, axis.size, *axis.windows(self.resample), _FRACTION_BITS)
+            for axis in self.axes
         ]
-
-    def taps(self, size: int, out: int) -> Taps:
-        start, weight = self.windows(size, out)
-        return weighted(size, start[:, None] + np.arange(weight.shape[1]), weight)
-
-
-def _nearest(size: int, out: int) -> Vector:
-    """Pillow adds up its steps, and their rounding decides a centre that lies between pixels."""
-    steps = np.full(out, size / out)
-    steps[0] /= 2
-    return steps.cumsum().astype(np.int32)
 
 
 def _premultiplied(image: jax.Array) -> jax.Array:
@@ -70,16 +66,25 @@ def _unpremultiplied(image: jax.Array) -> jax.Array:
 
 
 def _resize_batch(spec: _Spec, x: jax.Array) -> jax.Array:
-    if spec.resample == "nearest" or not spec.axes:
-        return operation.resize("resize", spec, x)
-    if x.dtype != np.uint8:
-        return separable.apply(x, {axis: spec.taps(size, out) for axis, size, out in spec.axes})
-    if x.shape[-1] in _CHANNELS_WITH_ALPHA:
+    has_alpha = x.dtype == np.uint8 and x.shape[-1] in _CHANNELS_WITH_ALPHA
+    if has_alpha and spec.axes and spec.resample != "nearest":
         return _unpremultiplied(operation.resize("resize", spec, _premultiplied(x)))
-    return operation.resize("resize", spec, x)
+    if spec.only_picks or x.dtype == np.uint8:
+        return operation.resize("resize", spec, x)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return separable.apply(x, {axis.position: axis.taps(spec.resample) for axis in spec.axes})
+    # Pillow widens these to mode I, so nothing is clipped between the passes.
+    y = x.astype(np.int32) if x.dtype in (np.int8, np.int16) else x
+    for axis in spec.axes:
+        y = axis.filter_integers(spec.resample, y)
+    return y if y.dtype == x.dtype else arrays.rounded(y, x.dtype)
 
 
 def _compute(spec: _Spec, image: jax.Array) -> jax.Array:
+    if image.ndim == 2:
+        return _compute(spec, image[..., None])[..., 0]
+    if image.dtype == np.bool_:
+        return _compute(spec, image.astype(np.uint8)) != 0
     return batch_axes.as_one(functools.partial(_resize_batch, spec), 3, image)
 
 
@@ -96,6 +101,34 @@ def _filter_name(resample: object) -> str:
     return _NAMES[int(number)]
 
 
+def _image_shape(image: Array) -> tuple[tuple[int, ...], int]:
+    """The height and the width, and the number of channels."""
+    with_channels: Any = jax.ShapeDtypeStruct((*image.shape, 1), bool) if image.ndim == 2 else image
+    sizes, channels = arguments.example_shape("image", with_channels, 2, channels_first=False)
+    if channels > _MAX_CHANNELS:
+        raise ValueError(
+            f"image has shape {image.shape}, but Pillow's images are (height, width), or have 1 to "
+            f"{_MAX_CHANNELS} channels on the last axis. For more, or for channels-first images, "
+            "use jk.interpolate with antialias=True"
+        )
+    return sizes, channels
+
+
+def _box(box: object, width: int, height: int) -> list[float]:
+    if box is None:
+        return [0, 0, width, height]
+    items = arguments.static("box", box)
+    if not isinstance(items, list) or len(items) != 4:
+        raise TypeError(f"box must be (left, upper, right, lower), got {box!r}")
+    left, upper, right, lower = edges = [float(np.float32(arguments.real("box", i))) for i in items]
+    if not (0 <= left < right <= width and 0 <= upper < lower <= height):
+        raise ValueError(
+            f"box={box!r} must be (left, upper, right, lower), not empty, and within the image's "
+            f"(0, 0, {width}, {height})"
+        )
+    return edges
+
+
 @arguments.unwrapping
 def resize(
     image: Array,
@@ -104,21 +137,25 @@ def resize(
         "nearest", "box", "bilinear", "hamming", "bicubic", "lanczos", "mks2013", "mks2021"
     ]
     | Int = "bicubic",
+    box: Sequence[Float] | Array | None = None,
 ) -> jax.Array:
-    """`PIL.Image.fromarray(image).resize(size, resample)`. For uint8, the bytes of Pillow 13.
+    """`PIL.Image.fromarray(image).resize(size, resample, box)`, with the values of Pillow 13.
 
-    As in Pillow, the last of 2 or 4 uint8 channels is alpha, and weights the others. Each channel
-    of a float image is resized as mode F is, and has a gradient.
+    As in Pillow, the last of 2 or 4 uint8 channels is alpha, and weights the others, and a bool
+    image is resized by `"nearest"`, whatever the filter. Each channel of a uint16, int32 or float
+    image is resized as mode I;16, I or F is. Floats have a gradient.
 
     Args:
-      image: `(..., height, width, channels)`: uint8, any float type, or for `"nearest"` any
-        integer type. A grey image has one channel.
+      image: `(height, width)`, or `(..., height, width, channels)` with up to 4 channels, of bool
+        or any integer or float type. A batch of grey images needs its axis of one channel.
       size: `(width, height)`, in Pillow's order.
       resample: A filter's name, its number, or a member of `PIL.Image.Resampling`. Every filter
         but `"nearest"` widens when it shrinks the image, to reduce aliasing.
+      box: `(left, upper, right, lower)`, the part of the image to resize, or `None` for all of it.
+        It may have fractions, and must be known when tracing. The filter reads past its edges.
 
     Returns:
-      `(..., size[1], size[0], channels)`, in `image`'s type.
+      `image`'s shape and type, with the new height and width.
 
     Examples:
       >>> import jax.numpy as jnp
@@ -128,15 +165,23 @@ def resize(
       Array([  0,  25,  75, 100], dtype=uint8)
     """
     name = _filter_name(resample)
-    arguments.pixel_type("image", image, nearest=name == "nearest")
-    (height, width), channels = arguments.example_shape("image", image, 2, channels_first=False)
+    if isinstance(image, np.ndarray) and not image.dtype.isnative:
+        # Mode I;16B, in which Pillow opens some TIFF files.
+        image = image.astype(image.dtype.newbyteorder("="))
+    dtype = arguments.pixel_type("image", image, nearest=True)
+    name = "nearest" if dtype == np.bool_ else name
+    (height, width), channels = _image_shape(image)
     new_width, new_height = arguments.integers("size", arguments.extents("size", size, 4), 2)
     arguments.check_image_size(f"the result of size={size!r}", (new_height, new_width), channels)
-    axes = [(WIDTH, width, new_width), (HEIGHT, height, new_height)]
-    for _, extent, out in axes:
-        slots = 1 if name == "nearest" else filters.slots(filters.FILTERS[name], extent / out)
-        arguments.check_table(f"size={size!r}", extent, out, slots)
-    # The order matters, since each pass rounds to bytes.
+    left, upper, right, lower = _box(box, width, height)
+    axes = [
+        Axis(WIDTH, width, new_width, left, right),
+        Axis(HEIGHT, height, new_height, upper, lower),
+    ]
+    for axis in axes:
+        slots = 1 if name == "nearest" else filters.slots(filters.FILTERS[name], axis.ratio)
+        arguments.check_table(f"size={size!r}", axis.size, axis.out, slots)
+    # The order matters, since each pass rounds to whole numbers.
     if height - new_height > max(2 * (width - new_width), 0):
         axes.reverse()
-    return _resize(_Spec(tuple(axis for axis in axes if axis[1] != axis[2]), name), image)
+    return _resize(_Spec(tuple(axis for axis in axes if axis.changes), name, dtype), image)

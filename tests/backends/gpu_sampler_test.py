@@ -143,11 +143,11 @@ class _Samplers(metaclass=parameterized.TestGeneratorMetaclass):
         np.testing.assert_array_equal(y, jk.reference.grid_sample(x, grid, fill=9))
 
     @parameterized.parameters(*_OPERATORS)
-    def test_wild_coordinates_read_nothing_and_get_no_gradient(self, operator):
+    def test_far_coordinates_read_nothing_and_get_no_gradient(self, operator):
         arrays, options = _inputs(operator)
         image, coordinates, *_ = arrays.values()
         image[...] = np.nan
-        coordinates[..., 1] = np.resize(sampling_support.WILD, coordinates.shape[:-1])
+        coordinates[..., 1] = np.resize(sampling_support.FAR, coordinates.shape[:-1])
         ours = self.bound(operator, **options)
         cotangent = np.ones(jax.eval_shape(ours, **arrays).shape, np.float32)
         for result in jax.tree.leaves(support.value_and_gradients(ours, arrays, cotangent)):

@@ -115,7 +115,7 @@ class PoolTest(_Case):
     def test_global_pools_of_planes(self, lanes, sizes, dtype):
         x, form = _image(sizes, 5, dtype, "channels_first"), functools.partial(forms.native, lanes)
         for name in ("global_max_pool", "global_avg_pool"):
-            self.check(name, x, form, data_format="channels_first")
+            self.check(name, x, form, rank=len(sizes), data_format="channels_first")
 
     @parameterized.parameters(
         (16, 1, "float32", False), (8, 64, "bfloat16", False), (4, 7, "float16", True)

@@ -14,7 +14,7 @@ from jaxkernels.compat import onnx, paddle_lite, torch
 
 
 def _onnx(scales, **attributes):
-    return lambda x: onnx.run_node("Resize", [x, None, np.float32(scales)], attributes)[0]
+    return lambda x: onnx.run_node("Resize", [x, None, np.float32(scales)], attributes, opset=19)[0]
 
 
 def _torch(**options):

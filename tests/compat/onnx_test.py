@@ -1,5 +1,6 @@
 """`jaxkernels.compat.onnx` beyond ONNX's own cases: other options, gradients and refusals."""
 
+import functools
 import inspect
 
 import jax
@@ -19,6 +20,7 @@ _SIGNAL, _TAPS = _X[:, :, 0], _W[:, :, 0]
 _POOL = {"kernel_shape": [2, 2]}
 _SIZES = [_X, None, None, np.int64([2, 2, 3, 3])]
 _CROP = {"coordinate_transformation_mode": b"tf_crop_and_resize"}
+_run_node = functools.partial(front_end.run_node, opset=29)
 
 
 class OnnxTest(support.TestCase):
@@ -30,6 +32,11 @@ class OnnxTest(support.TestCase):
         ("Relu", [np.int32([-1, 2])], {}),
         ("Resize", [_X, None, np.float32([1.5, 2, 0.7, 1.2])], {"mode": b"linear"}),
         ("Resize", [support.random(_X.shape, "int8"), *_SIZES[1:]], {"mode": b"cubic"}),
+        (
+            "Resize",
+            [support.random(_X.shape, "int16"), None, np.float32([1, 1, 2, 2])],
+            {"mode": b"linear"},
+        ),
         ("Resize", [_X[0, 0], np.float32([]), np.float32([1.7])], {"axes": [-1]}),
         ("Resize", [_X, np.float32([0.2, 1.3]), None, np.int64([4])], {"axes": [2], **_CROP}),
         ("MaxPool", [_X], {**_POOL, "strides": [2, 2]}, 2),
@@ -42,12 +49,44 @@ class OnnxTest(support.TestCase):
             support.assert_close(y, wanted)
 
     def test_a_float64_scale_is_not_rounded_to_float32(self):
-        (y,) = front_end.run_node("Resize", [np.ones(100, np.float32), None, [1.05]], {})
+        (y,) = _run_node("Resize", [np.ones(100, np.float32), None, [1.05]], {})
         self.assertLen(y, 105)
+
+    @parameterized.parameters(
+        ("Resize", lambda x: [x, None, None, [*x.shape[:2], 7, 3]], {"mode": b"linear"}),
+        ("Resize", lambda x: [x, None, None, np.array([x.shape[0], 9])], {"axes": [0, 3]}),
+        ("Resize", lambda x: [x, None, None, x.shape], {"keep_aspect_ratio_policy": b"not_larger"}),
+        ("AffineGrid", lambda x: [x[:, 0, :2, :3], x.shape], {}),
+        (
+            "MaxUnpool",
+            lambda x: [x, 2 * jax.numpy.arange(x.size).reshape(x.shape), [*x.shape[:2], 8, 11]],
+            {**_POOL, "strides": [2, 2]},
+        ),
+    )
+    def test_sizes_may_repeat_a_symbolic_batch(self, op_type, inputs, attributes):
+        def run(x):
+            return _run_node(op_type, inputs(x), attributes)[0]
+
+        exported = jax.export.export(jax.jit(run))(*jax.export.symbolic_args_specs([_X], "b, ..."))
+        for x in (_X, _X[:1]):
+            support.assert_close(exported.call(x), run(x))
+
+    def test_nearest_resize_takes_bool(self):
+        mask, floats = (_run_node("Resize", [x, *_SIZES[1:]], {})[0] for x in (_X > 0, _X))
+        np.testing.assert_array_equal(mask, floats > 0, strict=True)
+
+    def test_a_symbolic_axis_is_not_resized(self):
+        (x,) = jax.export.symbolic_args_specs([_X], "b, ...")
+        with self.assertRaisesRegex(ValueError, "sizes takes an axis from b to 2"):
+            jax.eval_shape(lambda x: _run_node("Resize", [x, *_SIZES[1:]], {}), x)
+
+    def test_an_affine_grid_has_the_type_of_theta(self):
+        (grid,) = _run_node("AffineGrid", [np.ones((1, 2, 3), np.float16), [1, 1, 2, 2]], {})
+        self.assertEqual(grid.dtype, np.float16)
 
     def test_lp_pool_has_a_gradient_in_a_window_of_zeros(self):
         def total(x):
-            return front_end.run_node("LpPool", [x], {"kernel_shape": [2], "strides": [2]})[0].sum()
+            return _run_node("LpPool", [x], {"kernel_shape": [2], "strides": [2]})[0].sum()
 
         gradient = jax.grad(total)(np.float32([[[0, 0, 3, -4]]]))
         support.assert_close(gradient, [[[0, 0, 0.6, -0.8]]])
@@ -82,14 +121,15 @@ class OnnxTest(support.TestCase):
         ("at least 1 for Upsample", "Upsample", [_X, [1, 1, 2, 0.5]], {}),
     )
     def test_refuses(self, pattern, *node):
-        self.assert_refused((TypeError, ValueError), pattern, [front_end.run_node], *node)
+        self.assert_refused((TypeError, ValueError), pattern, [_run_node], *node)
 
     @parameterized.parameters(
         ("opset must be from 7 to 29", 6, "Relu", [_X], {}),
         ("opset must be from 7 to 29", 30, "Relu", [_X], {}),
         ("opset must be an int", "17", "Relu", [_X], {}),
+        ("opset must be an int", None, "Relu", [_X], {}),
         ("GridSample exists from opset 16", 15, "GridSample", [_X, _X], {}),
-        ("'bilinear' at opsets 16 to 19", None, "GridSample", [_X, _X], {"mode": b"bilinear"}),
+        ("'bilinear' at opsets 16 to 19", 29, "GridSample", [_X, _X], {"mode": b"bilinear"}),
         ("'linear' at opsets 20 to 29", 19, "GridSample", [_X, _X], {"mode": b"linear"}),
         ("2 spatial axes before opset 20", 16, "GridSample", [_X[None], _X], {}),
         ("no attribute 'antialias' at opset 17", 17, "Resize", _SIZES, {"antialias": 1}),
@@ -103,15 +143,15 @@ class OnnxTest(support.TestCase):
 
     def test_the_core_has_its_own_names_again_after_a_refusal(self):
         x = _X.transpose(0, 2, 3, 1)
-        self.assert_refused(ValueError, "^X .*=1$", [front_end.run_node], "Conv", [x, _W], {})
+        self.assert_refused(ValueError, "^X .*=1$", [_run_node], "Conv", [x, _W], {})
         pattern = r"^x .* \(data_format='channels_first'\)"
         self.assert_refused(ValueError, pattern, [jk.conv2d], x, _W, data_format="channels_first")
 
     def test_refuses_too_many_outputs_and_traced_sizes(self):
         with self.assertRaisesRegex(ValueError, "num_outputs must be at most 1 for Relu"):
-            front_end.run_node("Relu", [_X], {}, num_outputs=2)
+            _run_node("Relu", [_X], {}, num_outputs=2)
         with self.assertRaisesRegex(TypeError, "sizes is a traced value"):
-            jax.jit(lambda inputs: front_end.run_node("Resize", inputs, {}))(_SIZES)
+            jax.jit(lambda inputs: _run_node("Resize", inputs, {}))(_SIZES)
 
     def test_every_operator_is_drawn(self):
         self.assertCountEqual({name for name, _ in onnx_draws.versions()}, _versions.OPERATORS)
@@ -145,7 +185,7 @@ class OnnxTest(support.TestCase):
         self.assertEqual([name for name in vars(front_end) if name[0] != "_"], ["run_node"])
         signature = inspect.getfullargspec(front_end.run_node)
         self.assertEqual(signature.args, ["op_type", "inputs", "attributes"])
-        self.assertEqual(signature.kwonlydefaults, {"num_outputs": 1, "opset": None})
+        self.assertEqual(signature.kwonlydefaults, {"num_outputs": 1})
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Holds each row of the porting table to what the other frameworks gave for it."""
 
+import functools
+
 import jax
 import numpy as np
 import porting_table
@@ -13,7 +15,7 @@ _ROWS = porting_table.rows()
 _OUR_NAMES = {
     "jaxkernels": {"jk": jk},
     "PyTorch": {"F": torch, "ops": torch},
-    "ONNX": porting_table.onnx_names(onnx.run_node),
+    "ONNX": porting_table.onnx_names(functools.partial(onnx.run_node, opset=21)),
 }
 
 

@@ -35,7 +35,7 @@ class PillowTest(support.TestCase):
         ((1, 4, 1, 3), (1, 2)),
         ((2, 5, 13, 1), (11, 8)),
         ((1, 5, 13, 4), (18, 3)),
-        ((1, 2, 7, 21), (10, 3)),
+        ((1, 2, 7, 2), (10, 3)),
     )
     def test_nearest_picks_from_bytes_what_it_does_from_labels(self, shape, size):
         x = cases.picture(shape)
@@ -50,15 +50,15 @@ class PillowTest(support.TestCase):
         gradient = jax.grad(lambda x: pillow.resize(x, (5, 12)).sum())(image)
         np.testing.assert_allclose(gradient.sum(), 5 * 12, rtol=1e-5)
 
-    def test_batch_axes_vmap_many_channels_and_export(self):
-        images = cases.picture((2, 3, 11, 20, 6))
+    def test_batch_axes_vmap_and_export(self):
+        images = cases.picture((2, 3, 11, 20, 3))
         resize = functools.partial(pillow.resize, size=(9, 7))
         with forms.portable():
             expected = np.moveaxis(resize(np.moveaxis(images, -1, 0)[..., None])[..., 0], 0, -1)
         with forms.native():
             np.testing.assert_array_equal(resize(images), expected)
             np.testing.assert_array_equal(jax.vmap(resize, 1, 1)(images), expected)
-            self.assertEqual(resize(images[:0]).shape, (0, 3, 7, 9, 6))
+            self.assertEqual(resize(images[:0]).shape, (0, 3, 7, 9, 3))
         shapes = jax.export.symbolic_args_specs([images[0]], "batch, ...")
         exported = jax.export.export(jax.jit(resize), platforms=("cpu", "cuda", "tpu"))(*shapes)
         np.testing.assert_array_equal(exported.call(images[0]), expected[0])
@@ -86,8 +86,13 @@ class PillowTest(support.TestCase):
         self.assert_traced_once(resize, *spellings)
 
     @parameterized.parameters(
-        (ValueError, "image has shape", (4, 5), "uint8", (3, 2), "box"),
-        (TypeError, "image has type int32", (4, 5, 1), "int32", (3, 2), "box"),
+        (ValueError, "image has shape", (4,), "uint8", (3, 2), "box"),
+        (ValueError, "channels-first.*jk.interpolate", (3, 8, 5), "uint8", (3, 2), "box"),
+        (ValueError, "channels-first.*jk.interpolate", (2, 3, 8, 9), "float32", (3, 2), "box"),
+        (TypeError, "image has type complex64", (4, 5, 1), "complex64", (3, 2), "box"),
+        (TypeError, "box must be", (4, 5), "uint8", (3, 2), "box", (0, 0, 2)),
+        (ValueError, "within the image", (4, 5), "uint8", (3, 2), "box", (0, 0, 4, 5)),
+        (ValueError, "not empty", (4, 5), "uint8", (3, 2), "box", (3, 0, 2, 4)),
         (ValueError, "size must be at least 1", (4, 5, 1), "uint8", (0, 2), "box"),
         (ValueError, "resample must be", (4, 5, 1), "uint8", (3, 2), 8),
         (ValueError, "resample must be", (4, 5, 1), "uint8", (3, 2), "cubic"),

@@ -69,12 +69,14 @@ class BatchAxesTest(operator_calls.TestCase):
             for y, flat in zip(results, expected, strict=True):
                 support.assert_close(y, flat.reshape(2, 3, *flat.shape[1:]), "float32")
 
-    def test_an_undeclared_rank_keeps_one_batch_axis(self):
-        image = support.random((4, 5, 3))
-        self.assertEqual(
-            jk.reference.interpolate(image, scale=2, method="linear").shape, (4, 10, 3)
-        )
-        self.assertEqual(jax.eval_shape(jk.global_avg_pool, image).shape, (4, 1, 3))
+    @parameterized.parameters(jk, jk.reference)
+    def test_an_undeclared_rank_is_refused_with_the_call_to_write(self, library):
+        resize = functools.partial(library.interpolate, scale=2, method="linear")
+        pools = [library.global_avg_pool, library.global_max_pool]
+        for shape, what in (((4, 5, 3), "one image"), ((2, 4, 5, 3), "a batch of images")):
+            x = support.random(shape)
+            self.assert_refused(TypeError, rf"scale=\(2, 2\) for {what}", [resize], x)
+            self.assert_refused(TypeError, f"rank=2 for {what}", pools, x)
 
 
 class WeightTypeTest(operator_calls.TestCase):

@@ -41,7 +41,7 @@ _OPERATORS = {
     "global_avg_pool": f"x, *, rank=None, keepdims=True, {_FORMAT}, implementation=None",
     "interpolate": (
         "x, size=None, *, method, scale=None, coordinates='half_pixel', rounding='half_up', "
-        f"antialias=False, cubic_coefficient=-0.75, {_FORMAT}, implementation=None"
+        f"antialias=False, cubic_coefficient=None, {_FORMAT}, implementation=None"
     ),
     "grid_sample": (
         f"x, grid, *, method='linear', boundary='zeros', fill=0, align_corners=False, {_FORMAT}, "

@@ -72,14 +72,14 @@ class ArgumentsTest(support.TestCase):
 
     def test_numpy_float64_follows_jax_unless_it_is_enabled(self):
         x = np.ones((1, 2, 1))
-        self.assertEqual(jk.global_avg_pool(x).dtype, np.float32)
+        self.assertEqual(jk.global_avg_pool(x, rank=x.ndim - 2).dtype, np.float32)
         self.enable("float64")
-        self.assertEqual(jk.global_avg_pool(x).dtype, np.float64)
+        self.assertEqual(jk.global_avg_pool(x, rank=x.ndim - 2).dtype, np.float64)
 
     def test_refuses_a_symbolic_extent_other_than_the_batch(self):
         x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("1, n, 2"), np.float32)
         with self.assertRaisesRegex(TypeError, "x has shape.*only its batch size may be symbolic"):
-            jax.eval_shape(jk.global_avg_pool, x)
+            jax.eval_shape(lambda x: jk.global_avg_pool(x, rank=x.ndim - 2), x)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def _step(weights, batch):
     def loss(weights):
         y = jk.deform_conv2d(**batch, weight=weights["weight"], bias=weights["bias"])
         y = jk.max_pool(jk.swish(y), (2, 2), stride=2)
-        y = jk.conv2d(jk.interpolate(y, scale=2, method="linear"), weights["head"], padding=1)
+        y = jk.conv2d(jk.interpolate(y, scale=(2, 2), method="linear"), weights["head"], padding=1)
         return (y**2).mean()
 
     value, gradients = jax.value_and_grad(loss)(weights)

@@ -159,7 +159,7 @@ class PropertyTest(support.TestCase):
         self.assertCountEqual(draws.CORE, jk.reference.__all__)
         self.assertCountEqual(jk.compat.mnn.__all__, ["conv3d"])
         with self.assertRaisesRegex(ValueError, "op_type must be one of") as refusal:
-            jk.compat.onnx.run_node("", [], {})
+            jk.compat.onnx.run_node("", [], {}, opset=29)
         listed = re.findall(r"[A-Z]\w+", str(refusal.exception))
         self.assertCountEqual(property_front_ends.ONNX_OPERATORS, listed)
 

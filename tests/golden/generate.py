@@ -107,8 +107,11 @@ def _pools():
         _unary("avg_pool", case, shared | {"window": window, "divisor": divisor}, pool, shape)
 
     shape = (2, 2, 3, 4)
-    _unary("global_max_pool", "image", {}, lambda x: functional.adaptive_max_pool2d(x, 1), shape, 1)
-    _unary("global_avg_pool", "image", {}, lambda x: functional.adaptive_avg_pool2d(x, 1), shape)
+    rank = {"rank": 2}
+    _unary(
+        "global_max_pool", "image", rank, lambda x: functional.adaptive_max_pool2d(x, 1), shape, 1
+    )
+    _unary("global_avg_pool", "image", rank, lambda x: functional.adaptive_avg_pool2d(x, 1), shape)
 
 
 def _interpolations():
@@ -116,13 +119,13 @@ def _interpolations():
     for mode, spatial, resize, options in [
         ("nearest", (5, 7), {"size": (8, 3)}, {"coordinates": "asymmetric", "rounding": "floor"}),
         ("nearest-exact", (5, 7), {"size": (8, 3)}, {}),
-        ("linear", (7,), {"scale": 1.5}, {}),
+        ("linear", (7,), {"scale": (1.5,)}, {}),
         ("bilinear", (5, 7), {"size": (8, 3)}, corners),
         ("bilinear", (9, 7), {"size": (4, 9)}, {"antialias": True}),
         ("trilinear", (3, 4, 5), {"size": (5, 1, 4)}, {}),
         ("bicubic", (5, 7), {"scale": (1.7, 0.6)}, {}),
         ("bicubic", (5, 7), {"size": (8, 3)}, corners),
-        ("bicubic", (9, 7), {"size": (4, 9)}, {"antialias": True, "cubic_coefficient": -0.5}),
+        ("bicubic", (9, 7), {"size": (4, 9)}, {"antialias": True}),
     ]:
         (method,) = (name for name in ("nearest", "linear", "cubic") if name in mode)
         flags = {"align_corners": options == corners or None, "antialias": "antialias" in options}

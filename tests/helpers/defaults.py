@@ -129,7 +129,7 @@ def _global_pool(ours, reduce, x):
     def plain(x, data_format):
         return reduce(x, (2, 3) if data_format == "channels_first" else (1, 2), keepdims=True)
 
-    return Case(ours, plain, x)
+    return Case(functools.partial(ours, rank=2), plain, x)
 
 
 def _resize(x, size, method, antialias=False):

@@ -146,14 +146,24 @@ class Suite(support.TestCase):
             support.assert_close(gradients["offset"][:, 1], slope)
             support.assert_close(gradients["offset"][:, 0], -value)
 
-    def test_wild_offsets_sample_zero_and_get_no_gradient(self):
+    def test_wild_offsets_read_no_pixel_and_get_no_gradient(self):
         for wild in (np.nan, np.inf, -np.inf, 1e10, -1e10, 2.0**32, 2.0**31, -(2.0**31), 2.0**29):
             for dy, dx in (([0, wild, 0], 0), (0, [0, wild, 0])):
                 y, gradients = self.sample([10, 20, 40], dy, dx)
-                support.assert_close(y, [10, 0, 40], what=f"offset {wild}")
+                sampled = np.nan if np.isnan(wild) else 0
+                support.assert_close(y, [10, sampled, 40], what=f"offset {wild}")
                 support.assert_close(gradients["offset"][1], [0, 0], what=f"offset {wild}")
                 support.assert_close(gradients["x"], [1, 0, 1], what=f"offset {wild}")
-                support.assert_close(gradients["weight"], 50, what=f"offset {wild}")
+                support.assert_close(gradients["weight"], 50 + sampled, what=f"offset {wild}")
+
+    def test_a_nan_offset_reaches_only_the_outputs_that_use_it(self):
+        arrays = inputs((2, 2), channels=(4, 6, 2, 2), size=self.size, batch=self.largest_batch)
+        arrays["offset"][0, 0, 0, 1] = arrays["offset"][-1, -1, -1, -2] = np.nan
+        expected = jk.reference.deform_conv2d(**arrays, groups=2, activation="relu")
+        uses = np.zeros(expected.shape, bool)
+        uses[0, 0, 0, :3] = uses[-1, -1, -1, 3:] = True
+        np.testing.assert_array_equal(np.isnan(expected), uses)
+        support.assert_close(self.convolve(**arrays, groups=2, activation="relu"), expected)
 
     def test_a_non_finite_pixel_reaches_only_samples_beside_it(self):
         for value in (np.nan, np.inf):

@@ -181,7 +181,7 @@ def _adaptive(d, *, integers, rank=None):
 
 def _global(d, *, integers):
     x, keep = d.image(d.extents(d.int(1, 3), 5), integers=integers), d.flag()
-    return {"x": x, "keepdims": keep}, _like(x, [1] * (x.ndim - 2) * keep)
+    return {"x": x, "rank": x.ndim - 2, "keepdims": keep}, _like(x, [1] * (x.ndim - 2) * keep)
 
 
 def _unpool(d):
@@ -207,7 +207,7 @@ def _interpolate(d):
         "coordinates": d.pick(*modes),
         "rounding": d.pick("half_up", "half_down", "floor", "ceil"),
         "antialias": method != "nearest" and d.flag(),
-        "cubic_coefficient": d.pick(-0.75, -0.5, -1),
+        "cubic_coefficient": d.pick(None, -0.75, -0.5, -1),
     }, _like(x, outs)
 
 

@@ -157,7 +157,7 @@ def _node(op_type):
     def run(**given):
         is_input = (*_ONNX_INPUTS, "output_shape" * (op_type == "MaxUnpool"))
         inputs = [given.pop(name) for name in is_input if name in given]
-        return compat.onnx.run_node(op_type, inputs, given)[0]
+        return compat.onnx.run_node(op_type, inputs, given, opset=29)[0]
 
     run.__name__ = op_type
     return run
@@ -185,6 +185,7 @@ def _onnx(op_type, d):
     elif op_type.startswith("Global"):
         name = "global_max_pool" if "Max" in op_type else "global_avg_pool"
         core, given = _image(d, d.ints(d.int(1, 3), 1, 4)), {}
+        core["rank"] = core["x"].ndim - 2
     elif op_type.endswith("Pool"):
         core, name = _window(d, d.int(1, 3)), "avg_pool"
         given = _renamed(core, kernel_shape="window", strides="stride")
@@ -220,6 +221,7 @@ def _onnx(op_type, d):
         given = _renamed(core, "grid", "align_corners", mode="method", padding_mode="boundary")
     elif op_type == "AffineGrid":
         name, (core, given) = "affine_grid", _affine_grid(d)
+        core["dtype"] = core["theta"].dtype
     else:
         name, core = "roi_align", _draw(d, "roi_align") | {"reduction": "avg", "aligned": True}
         given = _renamed(core, "batch_indices", "spatial_scale", rois="boxes", mode="reduction")

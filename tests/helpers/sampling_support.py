@@ -7,7 +7,8 @@ import jax
 import numpy as np
 import support
 
-WILD = (np.nan, np.inf, -np.inf, 3e38, -1e10, 2.0**32, -(2.0**31))
+FAR = (np.inf, -np.inf, 3e38, -1e10, 2.0**32, -(2.0**31))
+WILD = (np.nan, *FAR)
 # The type of the image, and that of the coordinates.
 TYPES = (
     *((dtype, dtype) for dtype in support.FLOAT_TYPES),

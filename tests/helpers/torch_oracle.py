@@ -88,7 +88,7 @@ def _adaptive(kind, x, shape, size=1, **_):
 
 def _interpolate(x, method, coordinates, antialias, cubic_coefficient, size=None, **_):
     rank = x.ndim - 2
-    is_cubic = method == "cubic" and rank == 2 and cubic_coefficient == -0.75
+    is_cubic = method == "cubic" and rank == 2 and cubic_coefficient in (None, -0.75)
     # PyTorch's coordinates differ from ours for a scale, and for an axis of one pixel.
     if size is None or 1 in size or antialias or coordinates == "asymmetric":
         return None

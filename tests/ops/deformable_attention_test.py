@@ -38,12 +38,12 @@ class DeformableAttentionTest(sampling_support.TestCase):
         self.enable(*dtypes)
         self.check(_BOTH, _inputs(*geometry, dtypes), form, spatial_shapes=geometry[0])
 
-    def test_wild_locations_sample_zero_and_get_no_gradient(self):
-        arrays = _inputs(queries=len(sampling_support.WILD))
+    def test_far_locations_sample_zero_and_get_no_gradient(self):
+        arrays = _inputs(queries=len(sampling_support.FAR))
         for axis in (0, 1):
-            arrays["locations"][axis, ..., axis] = np.reshape(sampling_support.WILD, (-1, 1, 1, 1))
+            arrays["locations"][axis, ..., axis] = np.reshape(sampling_support.FAR, (-1, 1, 1, 1))
         attend = functools.partial(jk.deformable_attention, spatial_shapes=_LEVELS)
-        results = support.value_and_gradients(attend, arrays, np.ones((2, 7, 6), np.float32))
+        results = support.value_and_gradients(attend, arrays, np.ones((2, 6, 6), np.float32))
         for array in jax.tree.leaves(results):
             np.testing.assert_array_equal(array, 0)
 

@@ -67,7 +67,7 @@ class GridSampleTest(sampling_support.TestCase):
         wild = np.array(sampling_support.WILD)
         y, d_x, d_grid = _along_x([10, 20, 40], wild, method=method, boundary=boundary)
         left, right = ((side & (boundary == "border")) * 1.0 for side in (wild < 0, wild > 0))
-        support.assert_close(y, 10 * left + 40 * right)
+        support.assert_close(y, np.where(np.isnan(wild), np.nan, 10 * left + 40 * right))
         support.assert_close(d_x, [left.sum(), 0, right.sum()])
         np.testing.assert_array_equal(d_grid[:, 0], 0)
         np.testing.assert_array_equal(d_grid[0], 0)
@@ -116,7 +116,7 @@ class AffineGridTest(sampling_support.TestCase):
     )
     def test_values_and_gradients(self, batch, dtype, **options):
         self.enable(dtype)
-        rank = len(options["size"])
+        rank, options["dtype"] = len(options["size"]), dtype
         self.check(
             _BOTH_AFFINE, {"theta": support.random((batch, rank, rank + 1), dtype)}, **options
         )

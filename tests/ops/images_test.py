@@ -17,10 +17,12 @@ _SAMPLERS = (jk.grid_sample, jk.reference.grid_sample)
 _GRID = support.random((2, 6, 5, 2))
 
 
-def _assert_rounded(actual, exact):
-    """`actual` is the nearest byte, except where float32 cannot tell which that is."""
-    assert actual.dtype == np.uint8
-    np.testing.assert_allclose(actual, exact.clip(0, 255), rtol=0, atol=0.5 + 1e-3)
+def _assert_rounded(actual, exact, dtype="uint8"):
+    """`actual` is the nearest integer, except where float32 cannot tell which that is."""
+    assert actual.dtype == dtype
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    allowed = 0.5 + 1e-3 * (high - low) / 255
+    np.testing.assert_allclose(actual, exact.clip(low, high), rtol=0, atol=allowed)
 
 
 class InterpolateTest(support.TestCase):
@@ -35,6 +37,29 @@ class InterpolateTest(support.TestCase):
         exact = jk.reference.interpolate(support.widen(x), **options)
         _assert_rounded(jk.interpolate(x, **options), exact)
         _assert_rounded(jk.reference.interpolate(x, **options).astype(np.uint8), exact)
+
+    @parameterized.product(dtype=("int8", "int16", "uint16"), form=("portable", "native"))
+    def test_other_narrow_integers_are_filtered_too(self, dtype, form):
+        x, options = support.random((1, 9, 14, 3), dtype), {"size": (13, 6), "method": "cubic"}
+        exact = jk.reference.interpolate(support.widen(x), **options)
+        with forms.use(form):
+            _assert_rounded(jk.interpolate(x, **options), exact, dtype)
+        _assert_rounded(jk.reference.interpolate(x, **options).astype(dtype), exact, dtype)
+
+    @parameterized.parameters("automatic", "portable", "tpu_banded")
+    def test_nearest_takes_bool(self, form):
+        x = support.random((2, 9, 14, 3)) > 0
+        with forms.use(form):
+            y = jk.interpolate(x, (13, 6), method="nearest")
+        expected = jk.reference.interpolate(x, (13, 6), method="nearest")
+        np.testing.assert_array_equal(y, expected != 0, strict=True)
+        self.assert_refused(TypeError, "bool.*only nearest", _RESIZES, x, (3, 3), method="linear")
+
+    def test_antialiased_cubic_is_pillows(self):
+        x = cases.picture((9, 14)).astype(np.float32)[..., None]
+        for resize in _RESIZES:
+            y = resize(x, (12, 5), method="cubic", antialias=True)
+            support.assert_close(y[..., 0], cases.golden("pillow_floats")[3], "float32")
 
     def test_antialiased_lanczos_is_pillows(self):
         x = cases.picture((9, 14)).astype(np.float32)[..., None]
@@ -74,6 +99,29 @@ class InterpolateTest(support.TestCase):
 
 
 class GridSampleTest(support.TestCase):
+    @parameterized.parameters(("int8", -7), ("int16", -1024), ("uint16", 0))
+    def test_other_narrow_integers_are_filtered_too(self, dtype, fill):
+        x, options = support.random((2, 5, 4, 3), dtype), {"method": "cubic", "fill": fill}
+        exact = jk.reference.grid_sample(support.widen(x), _GRID, **options)
+        _assert_rounded(jk.grid_sample(x, _GRID, **options), exact, dtype)
+
+    @parameterized.parameters(0, False, True)
+    def test_nearest_takes_bool(self, fill):
+        x = support.random((2, 5, 4, 3)) > 0
+        y, expected = (sample(x, _GRID, method="nearest", fill=fill) for sample in _SAMPLERS)
+        np.testing.assert_array_equal(y, expected != 0, strict=True)
+
+    @parameterized.parameters(
+        *(("float32", method, 3, np.nan) for method in ("nearest", "linear")),
+        *((dtype, "nearest", fill, fill) for dtype in ("bool", "int32") for fill in (0, 1)),
+        *(("int16", "linear", fill, fill) for fill in (0, -5)),
+    )
+    def test_a_nan_point_reads_the_fill_only_in_a_type_without_nan(self, dtype, method, fill, y):
+        x, grid = np.full((1, 3, 3, 1), 9, dtype), np.float32([[[[np.nan, 0], [0, 0]]]])
+        for sample in _SAMPLERS:
+            found = sample(x, grid, method=method, fill=fill).ravel()
+            np.testing.assert_array_equal(found, [y, x.max()])
+
     @parameterized.parameters(("linear", 0), ("cubic", (124, 116, 104)))
     def test_bytes_are_rounded_and_clipped_once(self, method, fill):
         x, options = cases.picture((2, 5, 4, 3)), {"method": method, "fill": fill}
@@ -109,7 +157,7 @@ class GridSampleTest(support.TestCase):
     @parameterized.parameters("linear", "cubic")
     def test_fill_is_exact_outside_and_absent_inside(self, method):
         x = support.random((1, 8, 8, 1))
-        grid = np.float32([[[[0.13, -0.21], [1.9, 0.37], [np.nan, 0], [0.3, -np.inf]]]])
+        grid = np.float32([[[[0.13, -0.21], [1.9, 0.37], [1e20, 0], [0.3, -np.inf]]]])
         plain = jk.grid_sample(x, grid, method=method)
         for fill in (1e30, np.nan, -np.inf):
             y = jk.grid_sample(x, grid, method=method, fill=fill)
@@ -147,10 +195,17 @@ class GridSampleTest(support.TestCase):
 class GridsTest(support.TestCase):
     def test_a_bfloat16_identity_returns_the_image_through_a_float32_grid(self):
         x, theta = support.row(np.arange(1024) % 2, rank=2), jnp.eye(2, 3, dtype="bfloat16")[None]
-        grid = jk.affine_grid(theta, (1, 1024), dtype=jnp.float32)
-        np.testing.assert_array_equal(jk.grid_sample(x, grid), x)
-        self.assertEqual(jax.eval_shape(lambda: jk.affine_grid(theta, (1, 4))).dtype, jnp.bfloat16)
-        self.assertIn("Warning", jk.affine_grid.__doc__)
+        np.testing.assert_array_equal(jk.grid_sample(x, jk.affine_grid(theta, (1, 1024))), x)
+        self.assertEqual(jk.affine_grid(theta, (1, 4), dtype=jnp.bfloat16).dtype, jnp.bfloat16)
+        torch, x = jk.compat.torch, x.reshape(1, 1, 1, -1).astype(jnp.bfloat16)
+        y = torch.grid_sample(x, torch.affine_grid(theta, x.shape))
+        self.assertEqual(y.dtype, x.dtype)
+        np.testing.assert_allclose(support.widen(y), support.widen(x), atol=1e-3)
+
+    def test_the_horizon_does_not_hide_a_nan(self):
+        matrix = np.float32([[np.nan, 0, 0], [0, 1, 0], [0, 0, 0]])
+        for make in (jk.perspective_grid, jk.reference.perspective_grid):
+            np.testing.assert_array_equal(make(matrix, (1, 1)).ravel(), [np.nan, np.inf])
 
     def test_a_homography_sends_the_corners_where_it_was_solved_to(self):
         # Solved by hand for the trapezium below, up to a factor.

@@ -16,7 +16,7 @@ _COORDINATES = ["half_pixel", "align_corners", "asymmetric"]
 _RESIZES = [
     ((2, 5, 3), {"size": (12,)}),
     ((1, 60, 2), {"size": (5,)}),  # Antialiased, it has too many taps to unroll.
-    ((2, 5, 6, 8), {"scale": 2}),
+    ((2, 5, 6, 8), {"scale": (2, 2)}),
     ((1, 9, 4, 3), {"scale": (0.6, 1.7)}),
     ((1, 1, 7, 2), {"size": (3, 1)}),
     ((1, 4, 6, 2), {"size": (4, 5)}),
@@ -113,16 +113,15 @@ class KnownRowsTest(support.TestCase):
         ([0, 1, 2, NAN], [0, 0.25, 0.75, 1.25, 1.75, NAN, NAN, NAN], {"size": 8}),
         ([0, 1, 2, 3], [5 / 7, 16 / 7], {"size": 2, "antialias": True}),
         # The ratio is 1 / scale, even where the size does not change.
-        ([0, 1, 2, 3, 4], [0.5, 2.5], {"scale": 0.5}),
-        ([0, 1, 2, 3], [0, 0.75, 19 / 12, 29 / 12], {"scale": 1.2}),
+        ([0, 1, 2, 3, 4], [0.5, 2.5], {"scale": (0.5,)}),
+        ([0, 1, 2, 3], [0, 0.75, 19 / 12, 29 / 12], {"scale": (1.2,)}),
     )
     def test_linear(self, values, expected, options):
         self.assert_row(values, expected, method="linear", **options)
 
     def test_cubic(self):
         self.assert_row([0, 1, 0, 0], [-0.10547, 0.26172], 8, method="cubic")
-        renormalised = {"antialias": True, "cubic_coefficient": -0.5}
-        self.assert_row([0, 1, 0, 0], [-0.08824, 0.21168], 8, method="cubic", **renormalised)
+        self.assert_row([0, 1, 0, 0], [-0.08824, 0.21168], 8, method="cubic", antialias=True)
 
     @parameterized.parameters(
         (4, [1, 3], {"size": 2}),
@@ -137,8 +136,8 @@ class KnownRowsTest(support.TestCase):
     @parameterized.parameters(
         (26, {"size": 22}, np.arange(22) * 26 // 22),
         (14, {"size": 2}, [0, 7]),
-        (20, {"scale": 1.1}, np.arange(22) * 10 // 11),
-        (20, {"scale": np.float32(1.1)}, np.arange(22) * 10 // 11),
+        (20, {"scale": (1.1,)}, np.arange(22) * 10 // 11),
+        (20, {"scale": (np.float32(1.1),)}, np.arange(22) * 10 // 11),
     )
     def test_nearest_is_exact_where_floats_are_not(self, length, resize, expected):
         options = {"method": "nearest", "coordinates": "asymmetric", "rounding": "floor"}
@@ -146,7 +145,7 @@ class KnownRowsTest(support.TestCase):
 
     @parameterized.parameters((10, 0.7, 7), (90, 0.7, 62), (100, 1.05, 105), (9, 1 / 3, 3))
     def test_the_size_is_the_floor_of_a_float64_product(self, length, scale, expected):
-        resize = functools.partial(jk.interpolate, scale=scale, method="linear")
+        resize = functools.partial(jk.interpolate, scale=(scale,), method="linear")
         self.assertEqual(jax.eval_shape(resize, support.row(range(length))).shape, (1, expected, 1))
 
     def test_narrow_types_keep_coordinates_far_from_the_origin(self):
@@ -167,28 +166,32 @@ class CallTest(support.TestCase):
             {"size": (8, 10), "method": "cubic"},
             {"size": [8, np.int32(10)], "method": "Cubic", "antialias": 0},
             {"size": np.array([8, 10]), "method": b"cubic", "coordinates": "HALF_PIXEL"},
-            {"scale": 2, "method": "cubic", "cubic_coefficient": np.float32(-0.75)},
+            {"scale": (2, 2), "method": "cubic", "cubic_coefficient": np.float32(-0.75)},
             {"scale": np.float32([2, 2]), "method": "cubic"},
         )
 
     @parameterized.parameters(
         (ValueError, "one of size and scale.*size=None", {}),
-        (ValueError, "one of size and scale.*scale=2", {"size": (2, 2), "scale": 2}),
+        (ValueError, "one of size and scale.*scale=.2, 2", {"size": (2, 2), "scale": (2, 2)}),
         (TypeError, r"size=8 .* write size=\(8, 8\)", {"size": 8}),
         (TypeError, r"size.*\(2.5, 2\)", {"size": (2.5, 2)}),
         (ValueError, r"size must be at least 1.*\(0, 2\)", {"size": (0, 2)}),
         (ValueError, r"size=\(2, 8, 8, 3\) must have 1 to 3", {"size": (2, 8, 8, 3)}),
-        (ValueError, "scale must be positive.*-1", {"scale": -1}),
-        (ValueError, "scale must be finite.*, got nan", {"scale": NAN}),
+        (ValueError, "scale must be positive.*-1", {"scale": (-1, -1)}),
+        (ValueError, "scale must be finite.*, got nan", {"scale": (NAN, NAN)}),
         (TypeError, "scale must be a number, got '2'", {"scale": "2"}),
-        (ValueError, "empty.*scale=0.2", {"scale": 0.2}),
-        (ValueError, r"output.*2\*\*31", {"scale": 1e5}),
-        (ValueError, "method.*'linear'.*'bilinear'", {"scale": 2, "method": "bilinear"}),
-        (ValueError, "coordinates.*'corners'", {"scale": 2, "coordinates": "corners"}),
-        (ValueError, "rounding.*'round'", {"scale": 2, "rounding": "round"}),
-        (TypeError, "antialias.*'no'", {"scale": 2, "antialias": "no"}),
-        (ValueError, "antialias.*'nearest'", {"scale": 2, "method": "nearest", "antialias": True}),
-        (ValueError, "cubic_coefficient.*inf", {"scale": 2, "cubic_coefficient": INF}),
+        (ValueError, "empty.*scale=.0.2", {"scale": (0.2, 0.2)}),
+        (ValueError, r"output.*2\*\*31", {"scale": (1e5, 1e5)}),
+        (ValueError, "method.*'linear'.*'bilinear'", {"scale": (2, 2), "method": "bilinear"}),
+        (ValueError, "coordinates.*'corners'", {"scale": (2, 2), "coordinates": "corners"}),
+        (ValueError, "rounding.*'round'", {"scale": (2, 2), "rounding": "round"}),
+        (TypeError, "antialias.*'no'", {"scale": (2, 2), "antialias": "no"}),
+        (
+            ValueError,
+            "antialias.*'nearest'",
+            {"scale": (2, 2), "method": "nearest", "antialias": True},
+        ),
+        (ValueError, "cubic_coefficient.*inf", {"scale": (2, 2), "cubic_coefficient": INF}),
     )
     def test_refuses_options(self, error, pattern, options):
         self.assert_refused(error, pattern, _BOTH, _IMAGE, **{"method": "linear"} | options)
@@ -196,15 +199,14 @@ class CallTest(support.TestCase):
     @parameterized.parameters(
         (r"x has shape.*size=\(2, 2\) declares", {"size": (2, 2)}),
         (r"x has shape.*scale=\(2, 2\) declares", {"scale": (2, 2)}),
-        ("x has shape.*batch axis.*scale=2 is a bare number", {"scale": 2}),
     )
     def test_refuses_too_few_axes(self, pattern, options):
         self.assert_refused(ValueError, pattern, _BOTH, _IMAGE[0, 0], method="linear", **options)
 
     @parameterized.parameters("linear", "cubic")
-    def test_only_nearest_takes_integers_other_than_uint8(self, method):
+    def test_only_nearest_takes_integers_of_over_16_bits(self, method):
         x = _IMAGE.astype(np.int32)
-        self.assert_refused(TypeError, "x has type int32", _BOTH, x, scale=2, method=method)
+        self.assert_refused(TypeError, "x has type int32", _BOTH, x, scale=(2, 2), method=method)
 
 
 class LongAxisTest(absltest.TestCase):

@@ -139,6 +139,7 @@ class GlobalTest(pool_suite.Base):
     def test_values_and_gradients(self, shape, dtype, **options):
         self.enable(dtype)
         x = support.image_in(options["data_format"], with_ties(shape, dtype))
+        options["rank"] = x.ndim - 2
         self.check_maximum(*_both("global_max_pool"), x, **options)
         self.check_average(*_both("global_avg_pool"), x, **options)
 
@@ -151,12 +152,12 @@ class GlobalTest(pool_suite.Base):
     def test_ties_in_a_large_image(self, shape, dtype, data_format):
         self.enable(dtype)
         x = support.image_in(data_format, with_ties(shape, dtype))
-        self.check_maximum(*_both("global_max_pool"), x, data_format=data_format)
+        self.check_maximum(*_both("global_max_pool"), x, rank=x.ndim - 2, data_format=data_format)
 
     def test_the_first_nan_of_a_large_image_takes_the_gradient(self):
         x = support.random((1, 101, 4))
         x[0, [8, 97], 0] = x[0, 100, 1] = NAN
-        gradient = jax.grad(lambda x: jk.global_max_pool(x).sum())(x)
+        gradient = jax.grad(lambda x: jk.global_max_pool(x, rank=1).sum())(x)
         np.testing.assert_array_equal(gradient[0].T, np.eye(101)[x[0].argmax(0)])
 
     @parameterized.product(data_format=support.DATA_FORMATS, dtype=["float32", "bfloat16"])
@@ -165,16 +166,18 @@ class GlobalTest(pool_suite.Base):
         x[0, 0, 0, 0] = x[0, 50, 41, 1] = x[1, 95, 95, 0] = NAN
         x[2], x[3, 1, 1], x[3, 2, 2] = -INF, INF, -INF
         x = support.image_in(data_format, x)
-        actual, expected = (f(x, data_format=data_format) for f in _both("global_max_pool"))
+        actual, expected = (f(x, rank=2, data_format=data_format) for f in _both("global_max_pool"))
         np.testing.assert_array_equal(support.widen(actual), expected)
 
     @parameterized.parameters(("bfloat16", 1), ("float16", 100))
     def test_narrow_types_are_summed_in_float32(self, dtype, value):
-        self.assertEqual(jk.global_avg_pool(np.full((1, 32, 32, 1), value, dtype)).item(), value)
+        self.assertEqual(
+            jk.global_avg_pool(np.full((1, 32, 32, 1), value, dtype), rank=2).item(), value
+        )
 
     def test_max_of_integers(self):
         x = support.random((2, 3, 4, 5), "int32")
-        np.testing.assert_array_equal(jk.global_max_pool(x), x.max((1, 2), keepdims=True))
+        np.testing.assert_array_equal(jk.global_max_pool(x, rank=2), x.max((1, 2), keepdims=True))
 
 
 _OPTIONS = {
@@ -182,8 +185,8 @@ _OPTIONS = {
     "avg_pool": {"window": (2, 2), "stride": 2},
     "adaptive_max_pool": {"size": (2, 3)},
     "adaptive_avg_pool": {"size": (2, 3)},
-    "global_max_pool": {},
-    "global_avg_pool": {},
+    "global_max_pool": {"rank": 2},
+    "global_avg_pool": {"rank": 2},
 }
 
 
@@ -208,7 +211,9 @@ class CallTest(support.TestCase):
             sizes = ({"size": size} for size in ((2, 3), [2, 3], np.array([2, 3], np.int32)))
             self.assert_traced_once(functools.partial(pool, _IMAGE), *sizes)
         for pool in (jk.global_max_pool, jk.global_avg_pool):
-            self.assert_traced_once(functools.partial(pool, _IMAGE), {}, {"keepdims": np.True_})
+            self.assert_traced_once(
+                functools.partial(pool, _IMAGE, rank=2), {}, {"keepdims": np.True_}
+            )
 
     @parameterized.parameters(
         (TypeError, r"window=2 .* write window=\(2, 2\)", {"window": 2}),
@@ -270,7 +275,7 @@ class CallTest(support.TestCase):
 
     def test_refuses_integers_that_jax_would_truncate(self):
         with self.assertRaisesRegex(ValueError, "x holds int64.*jax_enable_x64"):
-            jk.global_max_pool(support.row([2**40], "int64"))
+            jk.global_max_pool(support.row([2**40], "int64"), rank=1)
 
     def test_says_when_the_other_format_would_fit(self):
         x = np.zeros((1, 3, 8, 8), np.float32)

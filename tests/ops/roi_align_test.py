@@ -82,7 +82,7 @@ class RoiAlignTest(sampling_support.TestCase):
         support.assert_close(y.ravel(), [8 * 9 / 2.0**40])
 
     @parameterized.parameters((None, "avg"), (2, "max"))
-    def test_wild_boxes_and_traced_stray_indices_give_zeros(self, ratio, reduction):
+    def test_far_boxes_give_zeros_and_nan_boxes_and_stray_indices_nan(self, ratio, reduction):
         count = len(sampling_support.WILD)
         boxes = np.tile(np.float32(_BOXES[0]), (count + 3, 1))
         boxes[np.arange(count), np.arange(count) % 4] = sampling_support.WILD
@@ -94,8 +94,11 @@ class RoiAlignTest(sampling_support.TestCase):
             return y, pull(jnp.ones_like(y))
 
         x = np.full((2, 6, 7, 1), np.nan, np.float32)
-        for array in jax.tree.leaves(run(x, boxes, np.int32([0] * count + [-1, 2, 2**31 - 1]))):
-            np.testing.assert_array_equal(array, 0)
+        y, gradients = run(x, boxes, np.int32([0] * count + [-1, 2, 2**31 - 1]))
+        expected = np.reshape([np.nan, *[0] * count, np.nan, np.nan], (-1, 1, 1, 1))
+        np.testing.assert_array_equal(y, np.broadcast_to(expected, y.shape))
+        for gradient in gradients:
+            np.testing.assert_array_equal(gradient, 0)
 
     def test_a_maximum_propagates_nan_and_picks_the_first_of_equals(self):
         x = np.float32([[5, 5, 5], [1, np.nan, 2]]).reshape(2, 1, 3, 1)

@@ -3,6 +3,7 @@
 Arrays here are `(N, taps, ...)`, where the last axes run over the samples.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -48,6 +49,15 @@ def drop_huge(position: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.where(near, position, 0), near
 
 
+def nan_or_zero(coordinates: Sequence[jax.Array]) -> jax.Array:
+    """NaN for a point with a NaN coordinate, and 0 for any other. It has no gradient.
+
+    Such a point reads no pixel. Added to its weights, this makes its sample NaN all the same.
+    """
+    parts = (jnp.where(jnp.isnan(c), c, 0) for c in map(lax.stop_gradient, coordinates))
+    return functools.reduce(jnp.add, parts)
+
+
 def taps(position: jax.Array, method: str) -> tuple[jax.Array, jax.Array]:
     """The weights and the cells of samples at `position`, which is `(N, 1, ...)`, in pixels."""
     if method == "nearest":
@@ -71,8 +81,8 @@ def side(weight: jax.Array, cell: jax.Array, live: jax.Array, size: Any, pitch: 
     return Side(weight, jnp.clip(cell, 0, size - 1) * pitch, live & (cell >= 0) & (cell < size))
 
 
-def combine(sides: Sequence[Side], dtype: Any) -> Stencil:
-    """Every choice of one tap from each side, with weights of `dtype`."""
+def combine(sides: Sequence[Side], dtype: Any, nan: jax.Array | None = None) -> Stencil:
+    """Every choice of one tap from each side, with weights of `dtype`, plus `nan_or_zero`."""
     weight, row, inside = sides[0]
     for other in sides[1:]:
         weight = weight[:, :, None] * other.weight[:, None]
@@ -81,6 +91,8 @@ def combine(sides: Sequence[Side], dtype: Any) -> Stencil:
         weight, row, inside = (
             lax.collapse(array, 1, 3) for array in jnp.broadcast_arrays(weight, row, inside)
         )
+    if nan is not None:
+        weight += nan.astype(weight.dtype)
     return Stencil(weight.astype(dtype), jnp.where(inside, row, ~row))
 
 

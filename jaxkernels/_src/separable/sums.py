@@ -21,6 +21,8 @@ def apply(x: jax.Array, tables: Tables) -> jax.Array:
     tables = {axis: table for axis, table in ordered if not table.is_identity}
     if not tables:
         return x
+    if x.dtype == jnp.bool_:
+        return apply(x.astype(jnp.uint8), tables) != 0
 
     def run(transposed: bool, x: jax.Array) -> jax.Array:
         def on(form: ModuleType, x: jax.Array) -> jax.Array:

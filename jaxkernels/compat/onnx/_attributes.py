@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from jaxkernels._src import arguments
 
 FORMAT: arguments.DataFormat = "channels_first"
@@ -16,6 +18,21 @@ def extents(X: arguments.Array, *, integers: bool = False) -> tuple[int, ...]:
 def per_axis(name: str, value: object, rank: int, default: int = 1) -> tuple[int, ...]:
     """An int for each axis, from an optional attribute. `default` is also the minimum."""
     return arguments.integers(name, default if value is None else value, rank, minimum=default)
+
+
+def shape(name: str, value: object, given: Sequence[int]) -> tuple[int, ...]:
+    """A new extent for each of those `given`. One that `jax.export` made a symbol can only stay."""
+    items = arguments.static(name, value)
+    if not isinstance(items, list) or len(items) != len(given):
+        raise ValueError(f"{name} must have {len(given)} entries, got {value!r}")
+    for old, new in zip(given, items, strict=True):
+        if not any(map(jax.export.is_symbolic_dim, (old, new))):
+            arguments.integer(name, new, minimum=0)
+        elif new != old:
+            raise ValueError(
+                f"{name} takes an axis from {old} to {new}, but a symbolic one must stay"
+            )
+    return tuple(items)
 
 
 def pairs(pads: object, rank: int) -> list[tuple[int, int]]:

@@ -36,7 +36,7 @@ def run_node(
     attributes: Mapping[str, Any],
     *,
     num_outputs: Int = 1,
-    opset: Int | None = None,
+    opset: Int,
 ) -> tuple[jax.Array, ...]:
     """Runs a single ONNX node whose operator this library has. It is not a graph runner.
 
@@ -48,12 +48,13 @@ def run_node(
     Args:
       op_type: the operator's name, such as `"Resize"`.
       inputs: arrays in ONNX's order, with `None` for an omitted one. Those that decide a shape
-        (`roi`, `scales`, `sizes`, `size` and `output_shape`) cannot be traced.
+        (`roi`, `scales`, `sizes`, `size` and `output_shape`) cannot be traced. Under
+        `jax.export`, a list of sizes may repeat the input's symbolic batch size.
       attributes: by name, as `onnx.helper.get_attribute_value` returns them.
       num_outputs: 2 to get `MaxPool`'s indices too.
-      opset: the version of the default domain in the model's `opset_import`, from 7 to 29; `None`
-        is the newest. Pass it for a node from a file: an older `RoiAlign` looks the same as a new
-        one, but samples half a pixel away.
+      opset: the version of the default domain in the model's `opset_import`, from 7 to 29. It is
+        required, since an older `RoiAlign` looks the same as a new one, but samples half a pixel
+        away.
 
     Returns:
       A tuple of `num_outputs` arrays.

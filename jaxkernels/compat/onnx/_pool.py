@@ -119,7 +119,7 @@ def max_unpool(
     )
     shape = (*X.shape[:2], *((n - 1) * s + k - sum(pair) for n, k, s, pair in axes))
     if output_shape is not None:
-        shape = arguments.integers("output_shape", output_shape, X.ndim, minimum=0)
+        shape = _attributes.shape("output_shape", output_shape, shape)
     if shape[:2] != X.shape[:2] or min(shape[2:]) < 1:
         raise ValueError(
             f"{output_shape=} and {pads=} give an output of shape {shape}, which must start with "
@@ -128,6 +128,10 @@ def max_unpool(
     if X.size == 0:
         return jnp.zeros_like(X, shape=shape)
     # ONNX's indices are into the whole flattened tensor, so it is unpooled as one 1-D signal.
+    if jax.export.is_symbolic_dim(shape[0]):
+        # Our operator needs to know that signal's length.
+        flat = jnp.zeros_like(X, shape=math.prod(shape)).at[I.ravel()]
+        return flat.set(X.ravel(), mode="drop", wrap_negative_indices=False).reshape(shape)
     arguments.check_image_size(f"the whole output of {output_shape=} and {strides=}", shape, 1)
     values, places = X.reshape(1, -1, 1), I.reshape(1, -1, 1)
     with arguments.known_as(size="the output's size"):
@@ -154,4 +158,4 @@ def _any_rank(X: Array) -> int:
 def _global(pool: Callable[..., jax.Array], X: Array) -> jax.Array:
     rank = _any_rank(X)
     signal = X.reshape(*X.shape[:2], math.prod(X.shape[2:]))
-    return pool(signal, data_format=FORMAT).reshape(*X.shape[:2], *[1] * rank)
+    return pool(signal, rank=1, data_format=FORMAT).reshape(*X.shape[:2], *[1] * rank)

@@ -12,6 +12,7 @@ from jaxkernels._src.arguments import Array
 from jaxkernels._src.separable import filters
 from jaxkernels._src.separable.taps import Taps
 from jaxkernels.compat import _resizing
+from jaxkernels.compat.onnx import _attributes
 
 _CROP = "tf_crop_and_resize"
 _COORDINATES = (
@@ -33,6 +34,7 @@ _ROUNDINGS: dict[str, Callable[[filters.Vector], filters.Vector]] = {
 }
 # The attributes that PyTorch's two nearest modes export, and each mode's shift in output pixels.
 _PYTORCH_NEAREST = {("asymmetric", "floor"): 0.0, ("half_pixel", "round_prefer_ceil"): 0.5}
+_FILTERED_INTEGERS = ("uint8", "int8", "uint16", "int16")
 _POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
 
 
@@ -110,7 +112,7 @@ def resize_10(X: Array, scales: object, *, mode: object = "nearest") -> jax.Arra
 
 
 def upsample(X: Array, scales: object, *, mode: object = "nearest") -> jax.Array:
-    arguments.array_type("X", X, integers=True)
+    arguments.pixel_type("X", X, nearest=True)
     if min(_scales(scales, X.ndim), default=1) < 1:
         raise ValueError(f"scales must be at least 1 for Upsample, got {scales!r}")
     return resize_10(X, scales, mode=mode)
@@ -122,9 +124,11 @@ def upsample_7(X: Array, *, scales: object, mode: object = "nearest") -> jax.Arr
 
 def _method(X: Array, mode: object, modes: Sequence[str]) -> str:
     method: str = arguments.choice("mode", mode, modes)
-    dtype = arguments.array_type("X", X, integers=True)
-    if method != "nearest" and dtype.kind in "iu" and dtype.itemsize > 1:
-        raise TypeError(f"X has type {dtype}, but mode={method!r} needs floats, uint8 or int8")
+    dtype = arguments.pixel_type("X", X, nearest=True)
+    if method != "nearest" and dtype.kind in "biu" and dtype.name not in _FILTERED_INTEGERS:
+        raise TypeError(
+            f"X has type {dtype}, but mode={method!r} needs floats, uint8 or int8, uint16 or int16"
+        )
     return method
 
 
@@ -185,12 +189,14 @@ def _targets(
     if by_scale:
         factors = _scales(scales, len(extents))
         return list(map(_scaled, extents, factors)), factors
-    items = _entries("sizes", sizes, len(extents))
-    outs = [arguments.integer("sizes", item, minimum=0) for item in items]
+    outs = list(_attributes.shape("sizes", sizes, extents))
     factors = [1 if o == n else o / max(n, 1) for n, o in zip(extents, outs, strict=True)]
     if (choose := _POLICIES[policy]) is None:
         return outs, factors
-    return [int(choose(factors) * n + 0.5) for n in extents], [choose(factors)] * len(extents)
+    if (factor := choose(factors)) != 1 and any(map(jax.export.is_symbolic_dim, extents)):
+        raise ValueError(f"keep_aspect_ratio_policy={policy!r} would scale a symbolic axis of X")
+    outs = [n if factor == 1 else int(factor * n + 0.5) for n in extents]
+    return outs, [factor] * len(extents)
 
 
 def _sources(spec: _Spec, axis: _Axis) -> filters.Vector:

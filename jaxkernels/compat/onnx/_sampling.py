@@ -46,7 +46,9 @@ def grid_sample_16(
 
 
 def affine_grid(theta: Array, size: object, *, align_corners: Bool = 0) -> jax.Array:
-    return grids.affine_grid(theta, _grids.spatial_size(theta, size), align_corners=align_corners)
+    outs = _grids.spatial_size(theta, size)
+    # ONNX gives the grid the type of theta.
+    return grids.affine_grid(theta, outs, align_corners=align_corners, dtype=theta.dtype)
 
 
 @arguments.known_as(size="(output_height, output_width)")

@@ -58,12 +58,9 @@ _VALUES = {
 
 
 def parse_opset(opset: object) -> int:
-    number = OPSETS[-1] if opset is None else arguments.integer("opset", opset, minimum=None)
+    number = arguments.integer("opset", opset, minimum=None)
     if number not in OPSETS:
-        raise ValueError(
-            f"opset must be from {OPSETS[0]} to {OPSETS[-1]}, or None for the newest of those; "
-            f"got {number}"
-        )
+        raise ValueError(f"opset must be from {OPSETS[0]} to {OPSETS[-1]}, got {number}")
     return number
 
 

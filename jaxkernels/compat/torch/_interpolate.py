@@ -113,10 +113,8 @@ def interpolate(
       Array([[[0., 2., 6., 8.]]], dtype=float32)
     """
     mode = _arguments.mode("mode", mode, tuple(_RANKS))
-    if mode in _ANTIALIASED:
-        arguments.pixel_type("input", input, nearest=False)
-    else:
-        arguments.array_type("input", input, integers=mode in _NEAREST)
+    takes_bytes = mode in _ANTIALIASED and getattr(input, "dtype", None) == np.uint8
+    arguments.array_type("input", input, integers=takes_bytes or mode in _NEAREST)
     sizes, channels = arguments.image_shape("input", input, _RANKS[mode], True, f" for {mode=}")
     aligned, smooth = _arguments.corners(align_corners), arguments.flag("antialias", antialias)
     if align_corners is not None and mode in (*_NEAREST, "area", "inter-area"):

@@ -16,6 +16,7 @@ from jaxkernels._src.ops.grid_sample import api as grids
 from jaxkernels._src.ops.grid_sample import spec as grid_spec
 from jaxkernels._src.ops.grid_sample import xla as grid_xla
 from jaxkernels._src.ops.roi_align import api as regions
+from jaxkernels._src.ops.roi_align import spec as region_spec
 from jaxkernels.compat import _grids
 from jaxkernels.compat.torch import _arguments
 
@@ -92,7 +93,8 @@ def affine_grid(theta: Array, size: Ints, align_corners: Bool | None = None) -> 
       align_corners: as in `grid_sample`; give both the same value.
 
     Returns:
-      `(N, H, W, 2)` or `(N, D, H, W, 3)`, in `theta`'s dtype.
+      `(N, H, W, 2)` or `(N, D, H, W, 3)`, in float32 unless `theta` is float64. PyTorch would keep
+      a half-precision type, which blurs the image; `grid_sample` here takes a grid of any type.
 
     Examples:
       >>> import jax.numpy as jnp
@@ -101,9 +103,9 @@ def affine_grid(theta: Array, size: Ints, align_corners: Bool | None = None) -> 
       [[[[-0.5, 0.0], [0.5, 0.0]]]]
     """
     outs, corners = _grids.spatial_size(theta, size), _arguments.corners(align_corners)
-    if arguments.array_type("theta", theta) == np.float32:
-        return _float32_grid(grid_spec.parse_affine(theta, outs, corners), theta)
-    return grids.affine_grid(theta, outs, align_corners=corners)
+    if arguments.array_type("theta", theta) == np.float64:
+        return grids.affine_grid(theta, outs, align_corners=corners)
+    return _float32_grid(grid_spec.parse_affine(theta, outs, corners), theta)
 
 
 @arguments.unwrapping
@@ -184,7 +186,7 @@ def _most_images(batch: int) -> int:
 def _images(column: Array, batch: int) -> Array:
     """The boxes' batch indices as int32. A plain cast would turn a NaN into image 0."""
     if isinstance(column, jax.core.Tracer):
-        return jnp.where(jnp.isnan(column), -1, column).astype(np.int32)
+        return jnp.where(jnp.isnan(column), region_spec.INVALID, column).astype(np.int32)
     known = np.asarray(column, np.float64)
     if (stray := known[~((known >= -1) & (known < _most_images(batch)))]).size:
         raise ValueError(f"boxes holds the batch index {stray[0]}, but input has {batch} images")

@@ -95,9 +95,10 @@ def deform_conv2d(
         y[p] = bias + sum over k of
             mask[p, k] * x(p * stride - padding + k * dilation + offset[p, k]) @ weight[k]
 
-    At a whole coordinate, an offset's gradient is the difference to the right. A NaN, infinite or
-    huge offset samples 0 and gets gradient 0. Padding only places the taps: an offset can reach
-    what negative padding crops. `jaxkernels.nnx.DeformConv` is the layer that predicts its offsets.
+    At a whole coordinate, an offset's gradient is the difference to the right. A NaN offset samples
+    NaN, and an infinite or huge one 0; both get gradient 0. Padding only places the taps: an offset
+    can reach what negative padding crops. `jaxkernels.nnx.DeformConv` is the layer that predicts
+    its offsets.
 
     Args:
       x: `(..., H, W, in)`, with any number of batch axes.

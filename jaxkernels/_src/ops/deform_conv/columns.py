@@ -25,8 +25,8 @@ _MAX_UNROLLED_TAPS = 49
 
 def neighbours(
     spec: DeformSpec, dtype: Any, first: Any, offset: jax.Array, mask: jax.Array | None = None
-) -> Sequence[tuple[jax.Array, jax.Array, jax.Array]]:
-    """For each axis, the first arguments of `stencils.side`, for the pixels from `first`.
+) -> tuple[Sequence[tuple[jax.Array, jax.Array, jax.Array]], jax.Array]:
+    """For the pixels from `first`: each axis's arguments to `stencils.side`, and `nan_or_zero`.
 
     Weights and cells are `(N, 2, pixels, taps, offset groups)`. An offset is never added to its
     pixel as a float, so it keeps all its bits however wide the image.
@@ -47,18 +47,18 @@ def neighbours(
         cell += arrays.along((pixel * axis.stride - axis.low).astype(jnp.int32), 2, 5)
         cell += arrays.along((tap * axis.dilation).astype(np.int32), 3, 5)
         sides.append((weight, cell, near))
-    return sides
+    return sides, stencils.nan_or_zero(offsets).astype(dtype)
 
 
 def locate(spec: DeformSpec, dtype: Any, first: Any, *fields: jax.Array) -> stencils.Stencil:
     """The stencil, in an image that has a row for each pixel and offset group."""
     sizes = [*(axis.size for axis in spec.conv.axes), spec.offset_groups]
+    axes, nan = neighbours(spec, dtype, first, *fields)
     *sides, last = (
-        stencils.side(*side, sizes[i], math.prod(sizes[i + 1 :]))
-        for i, side in enumerate(neighbours(spec, dtype, first, *fields))
+        stencils.side(*side, sizes[i], math.prod(sizes[i + 1 :])) for i, side in enumerate(axes)
     )
     group = arrays.along(jnp.arange(spec.offset_groups, dtype=jnp.int32), 4, 5)
-    return stencils.combine([*sides, last._replace(offset=last.offset + group)], dtype)
+    return stencils.combine([*sides, last._replace(offset=last.offset + group)], dtype, nan)
 
 
 def mix(spec: DeformSpec, dtype: Any, columns: jax.Array, weight: jax.Array) -> jax.Array:

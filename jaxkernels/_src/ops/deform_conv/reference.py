@@ -105,4 +105,5 @@ def _multilinear(image: Float64, positions: Sequence[Float64]) -> Float64:
         weight = np.prod(1 - abs(np.subtract(positions, corner)), axis=0)
         pixels = image[batch, *(np.where(inside, c, 0).astype(int) for c in corner)]
         values += np.where(inside[..., None], weight[..., None] * pixels, 0)
+    values[np.isnan(positions).any(axis=0)] = np.nan
     return values

@@ -47,8 +47,8 @@ def deformable_attention(
 
         y[q, h] = sum over l, p of weights[q, h, l, p] * sample(value[l, h], locations[q, h, l, p])
 
-    Samples are those of `grid_sample` with its defaults, at `2 * locations - 1`. A NaN, infinite
-    or huge location samples 0 and gets gradient 0.
+    Samples are those of `grid_sample` with its defaults, at `2 * locations - 1`. A NaN location
+    makes its head's result NaN, and an infinite or huge one samples 0. Both get gradient 0.
 
     Args:
       value: `(N, S, heads, D)`: the levels one after another, each flattened row by row.

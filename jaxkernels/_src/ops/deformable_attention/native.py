@@ -29,9 +29,10 @@ def _points(spec: AttentionSpec, locations: Ref, weights: Ref, *gradients: Ref) 
         loaded = min(width, levels * points)
         height, across, first = (geometry[i, sample].load(loaded) for i in range(3))
         xy = own(locations).load(2 * width)
+        y, x = xy[1::2], xy[::2]
         rows, columns = (
             stencils.taps(*stencils.drop_huge(fma(at, size.to_float(), -0.5)), size, pitch)
-            for at, size, pitch in ((xy[1::2], height, across), (xy[::2], across, 1))
+            for at, size, pitch in ((y, height, across), (x, across, 1))
         )
         rows = [tap._replace(offset=tap.offset + first) for tap in rows]
 
@@ -40,7 +41,7 @@ def _points(spec: AttentionSpec, locations: Ref, weights: Ref, *gradients: Ref) 
             own(gradients[0]).store(values.interleave([dx, dy]))
             own(gradients[1]).store(scale)
 
-        return stencils.Stencil([rows, columns], own(weights).load(width)), store
+        return stencils.Stencil([rows, columns], [y, x], own(weights).load(width)), store
 
     return kernels.Points(levels * points, 4, locate)
 

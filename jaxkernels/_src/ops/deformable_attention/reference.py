@@ -28,5 +28,6 @@ def deformable_attention(
             image = images[n, :, head].reshape(height, width, depth)
             x, y = np.moveaxis(points[n, :, head, level], -1, 0)
             samples = sum(reference_utils.weighted_taps(image, [y * height - 0.5, x * width - 0.5]))
+            samples = np.where((np.isnan(x) | np.isnan(y))[..., None], np.nan, samples)
             sums[n, :, head] += (factors[n, :, head, level, :, None] * samples).sum(axis=1)
     return sums.reshape(batch, queries, heads * depth)

@@ -35,7 +35,8 @@ def _locate(spec: AttentionSpec, dtype: Any, _: Any, *fields: jax.Array) -> sten
     down, across = side(y, height, width * heads), side(x, width, heads)
     start = first * heads + arrays.along(jnp.arange(heads, dtype=jnp.int32), -1, x.ndim)
     down = stencils.Side(down.weight * factor, down.offset + start, down.inside)
-    return stencils.merge_samples(stencils.combine([down, across], dtype))
+    nan = stencils.nan_or_zero([y, x])
+    return stencils.merge_samples(stencils.combine([down, across], dtype, nan))
 
 
 def attend(

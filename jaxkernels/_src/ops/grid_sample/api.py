@@ -58,7 +58,8 @@ def _affine(spec: specs.AffineGridSpec, theta: jax.Array) -> jax.Array:
 
 def _perspective(spec: specs.AffineGridSpec, matrix: jax.Array) -> jax.Array:
     xy, w = jnp.split(_mapped_centres(spec, matrix), [2], axis=-1)
-    return jnp.where(w == 0, jnp.inf, xy / jnp.where(w == 0, 1, w)).astype(spec.dtype)
+    is_infinite = (w == 0) & ~jnp.isnan(xy)
+    return jnp.where(is_infinite, jnp.inf, xy / jnp.where(w == 0, 1, w)).astype(spec.dtype)
 
 
 _grid_sample = dispatch.operator(_NAME, _compute)
@@ -84,12 +85,13 @@ def grid_sample(
     `(u + 1) * (n - 1) / 2` with `align_corners`. This is the sampler of
     [Spatial Transformer Networks](https://arxiv.org/abs/1506.02025).
 
-    A point with a NaN coordinate gives `fill` and gets gradient 0. So does one that is infinite or
-    2**30 pixels away, unless `boundary` is `"border"`.
+    A point with a NaN coordinate gives NaN, or `fill` if `x`'s type has no NaN. One that is
+    infinite or 2**30 pixels away gives `fill`, unless `boundary` is `"border"`. Both get
+    gradient 0.
 
     Args:
-      x: `(N, H, W, C)` or `(N, D, H, W, C)`. uint8 is filtered in float32, then rounded and
-        clipped once. `"nearest"` takes any integer dtype, and copies it exactly.
+      x: `(N, H, W, C)` or `(N, D, H, W, C)`. 8- and 16-bit integers are filtered in float32, then
+        rounded and clipped once. `"nearest"` takes any integer dtype or bool, and copies exactly.
       grid: `(N, *out, rank)` in either data format, of any float dtype. The last axis runs x, y, z,
         the reverse of the image's axes; -1 and 1 are the ends of the image.
       method: `"nearest"` (halves go to the even pixel), `"linear"` or `"cubic"` (a = -0.75).
@@ -123,14 +125,12 @@ def affine_grid(
 ) -> jax.Array:
     """The grid for `grid_sample` that sends each output pixel `p` to `theta @ (*p, 1)`.
 
-    Warning: a bfloat16 grid cannot tell neighbours apart in an image over 256 pixels wide, nor a
-    float16 one over 2048, and both blur smaller ones. Give such a `theta` `dtype=jnp.float32`.
-
     Args:
       theta: `(..., 2, 3)` or `(..., 3, 4)`. Rows and columns run x, y, z.
       size: the output's spatial extents, `(H, W)` or `(D, H, W)`. An axis of 1 lies at 0.
       align_corners: as in `grid_sample`; give both the same.
-      dtype: the grid's float dtype, or `None` for `theta`'s.
+      dtype: the grid's float dtype, or `None` for float32, and float64 if `theta` is. Half
+        precision is too coarse to place pixels: such a grid blurs a 224x224 image.
 
     Returns:
       `(..., *size, rank)`.

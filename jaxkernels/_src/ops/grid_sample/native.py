@@ -27,10 +27,13 @@ def _reflect(position: Value, size: int, align_corners: bool) -> tuple[Value, Va
 
 
 def _axis(spec: GridSampleSpec, coordinate: Value, axis: int) -> tuple[list[stencils.Tap], Value]:
-    """The taps, and the derivative of their position by `coordinate`."""
+    """The taps, and the derivative of their position by `coordinate`.
+
+    Where that is 0, so is the coordinate's gradient, even beside a NaN pixel.
+    """
     size, cubic = spec.sizes[axis], spec.method == "cubic"
     scale = (size - spec.align_corners) / 2
-    slope = values.zeros(coordinate.width) + scale
+    slope = values.zeros(coordinate.width) + (0.0 if spec.method == "nearest" else scale)
     if scale:
         position = fma(coordinate + 1.0, scale, 0.0 if spec.align_corners else -0.5)
     else:
@@ -62,8 +65,9 @@ def _points(spec: GridSampleSpec, grid: Ref, gradient: Ref | None = None) -> ker
         image: Index, _group: Index, query: Index, _sample: Index, width: int
     ) -> tuple[stencils.Stencil, kernels.StoreGradients]:
         # A point's coordinates run x, y, z: the reverse of the image's axes.
-        coordinates = grid.reshape(batch, -1, rank)[image, query].load(width * rank)
-        axes = [_axis(spec, coordinates[rank - 1 - axis :: rank], axis) for axis in range(rank)]
+        points = grid.reshape(batch, -1, rank)[image, query].load(width * rank)
+        coordinates = [points[rank - 1 - axis :: rank] for axis in range(rank)]
+        axes = [_axis(spec, coordinate, axis) for axis, coordinate in enumerate(coordinates)]
 
         def store(positions: Sequence[Value], _scale: Value) -> None:
             assert gradient is not None
@@ -73,7 +77,7 @@ def _points(spec: GridSampleSpec, grid: Ref, gradient: Ref | None = None) -> ker
             ]
             gradient.reshape(batch, -1, rank)[image, query].store(values.interleave(parts[::-1]))
 
-        return stencils.Stencil([taps for taps, _ in axes]), store
+        return stencils.Stencil([taps for taps, _ in axes], coordinates), store
 
     return kernels.Points(1, WIDTHS[spec.method] ** rank, locate)
 

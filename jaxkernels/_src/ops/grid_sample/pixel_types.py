@@ -1,4 +1,4 @@
-"""Integer images and a fill value, around a sampler that knows only floats and zeros."""
+"""Integer and bool images and a fill value, around a sampler that knows only floats and zeros."""
 
 import functools
 from collections.abc import Callable
@@ -15,6 +15,12 @@ from jaxkernels._src.sampler import stencils
 
 # Samples a float image at a grid. Both the image and the result are in the spec's data format.
 Sampler = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+def _without_nan(sampler: Sampler, x: jax.Array, grid: jax.Array) -> jax.Array:
+    """For a type that has no NaN, a NaN point counts as one outside the image."""
+    y = sampler(x, grid)
+    return jnp.where(jnp.isnan(y), 0, y)
 
 
 def _nearest_integers(sampler: Sampler, axis: int, x: jax.Array, grid: jax.Array) -> jax.Array:
@@ -47,6 +53,8 @@ def sample(
     axis, is_float = 1 if spec.channels_first else x.ndim - 1, jnp.issubdtype(x.dtype, jnp.floating)
     if is_float and fill is None:
         return sampler(x, grid)
+    if not is_float:
+        sampler = functools.partial(_without_nan, sampler)
     wide = arguments.accumulation_dtype(x.dtype)
     if spec.method == "nearest":
         y = sampler(x, grid) if is_float else _nearest_integers(sampler, axis, x, grid)
@@ -54,10 +62,10 @@ def sample(
             return y
         # Only the sampler knows which way it rounds a point on the edge, so it samples ones too.
         ones = jnp.ones_like(lax.slice_in_dim(x, 0, min(x.shape[axis], 1), axis=axis), wide)
-        inside = sampler(ones, lax.stop_gradient(grid)) > 0
+        outside = sampler(ones, lax.stop_gradient(grid)) == 0
         # A float fill is broadcast while wide, so that its gradient is summed wide.
         fill = arrays.along(fill.astype(wide if is_float else x.dtype), axis, x.ndim)
-        return jnp.where(inside, y, jnp.broadcast_to(fill, y.shape).astype(x.dtype))
+        return jnp.where(outside, jnp.broadcast_to(fill, y.shape).astype(x.dtype), y)
     # Widened once, so that the image's and the fill's parts of its gradient add up before rounding.
     grid = grid.astype(arguments.accumulation_dtype(x.dtype, grid.dtype))
     y = sampler(x.astype(wide), grid)

@@ -53,6 +53,8 @@ def grid_sample(
         move = fold if spec.method == "cubic" else lambda cell, size: cell
         taps = reference_utils.weighted_taps(images[n], positions, spec.method, move, outside)
         y[n] = np.where(np.isnan(np.sum(positions, axis=0))[..., None], outside, sum(taps))
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        y[np.isnan(widen(grid)).any(axis=-1)] = np.nan
     return reference_utils.as_pixels(np.moveaxis(y, -1, 1) if spec.channels_first else y, x)
 
 
@@ -80,4 +82,4 @@ def perspective_grid(
     """Reference for `jaxkernels.perspective_grid`."""
     points = _mapped_centres(specs.parse_perspective(matrix, size, align_corners, dtype), matrix)
     xy, w = points[..., :2], points[..., 2:]
-    return np.where(w == 0, np.inf, xy / np.where(w == 0, 1, w))
+    return np.where((w == 0) & ~np.isnan(xy), np.inf, xy / np.where(w == 0, 1, w))

@@ -69,12 +69,15 @@ def parse(
 def parse_fill(spec: GridSampleSpec, x: Array, fill: object) -> Array | None:
     """A vector of one value or of one for each channel, or `None` if all are known to be 0."""
     values: Any = fill
+    dtype = arguments.pixel_type("x", x, nearest=True)
     if not isinstance(fill, jax.core.Tracer):
         items = arguments.static("fill", fill)
         numbers = items if isinstance(items, list) else [items]
+        if dtype.kind == "b":
+            numbers = [int(item) if isinstance(item, bool) else item for item in numbers]
         if not all(arguments.is_int(item) or isinstance(item, float) for item in numbers):
             raise TypeError(f"fill must be a number or a sequence of numbers, got {fill!r}")
-        values = _known_fill(numbers, arguments.array_type("x", x, integers=True))
+        values = _known_fill(numbers, dtype)
     channels = x.shape[1 if spec.channels_first else -1]
     if values.shape not in ((), (1,), (channels,)):
         raise ValueError(
@@ -83,7 +86,8 @@ def parse_fill(spec: GridSampleSpec, x: Array, fill: object) -> Array | None:
         )
     if isinstance(values, np.ndarray) and not values.any():
         return None
-    arguments.array_type("fill", values, integers=True)
+    if values.dtype != dtype:
+        arguments.array_type("fill", values, integers=True)
     if spec.boundary != "zeros":
         raise ValueError(f"fill is read only with boundary='zeros', got {spec.boundary!r}")
     vector: Array = values.reshape(-1)
@@ -91,11 +95,11 @@ def parse_fill(spec: GridSampleSpec, x: Array, fill: object) -> Array | None:
 
 
 def _known_fill(numbers: list[Any], dtype: np.dtype[Any]) -> Array:
-    if dtype.kind not in "iu":
+    if dtype.kind not in "iub":
         finite = (arguments.real("fill", n) if abs(n) < np.inf else n for n in numbers)
         return np.array(list(finite), np.float64)
-    limits = np.iinfo(dtype)
-    if not all(limits.min <= number <= limits.max and number % 1 == 0 for number in numbers):
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if not all(low <= number <= high and number % 1 == 0 for number in numbers):
         raise ValueError(f"fill must be whole and fit x's type, {dtype}; got {numbers}")
     return np.array([int(number) for number in numbers], dtype)
 
@@ -126,7 +130,7 @@ def parse_perspective(
 def parse_affine(
     theta: Array, size: object, align_corners: object, dtype: object = None
 ) -> AffineGridSpec:
-    arguments.array_type("theta", theta)
+    wide = arguments.accumulation_dtype(arguments.array_type("theta", theta))
     if any(map(jax.export.is_symbolic_dim, theta.shape[-2:])) or theta.shape[-2:] not in [
         (rank, rank + 1) for rank in _RANKS
     ]:
@@ -138,4 +142,4 @@ def parse_affine(
             "it is spatial only, without the batch and the channels"
         )
     extents = arguments.extents("size", size, rank + 2)
-    return _grid_spec(extents, align_corners, theta.dtype if dtype is None else dtype)
+    return _grid_spec(extents, align_corners, wide if dtype is None else dtype)

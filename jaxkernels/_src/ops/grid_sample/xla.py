@@ -21,7 +21,7 @@ def in_pixels(coordinate: jax.Array, size: int, align_corners: bool) -> jax.Arra
         return (coordinate + 1) * (size / 2) - 0.5
     if size > 1:
         return (coordinate + 1) * ((size - 1) / 2)
-    return jnp.where(jnp.isnan(coordinate), coordinate, 0)
+    return stencils.nan_or_zero([coordinate])
 
 
 def _reflect(position: jax.Array, size: int, align_corners: bool) -> jax.Array:
@@ -55,7 +55,8 @@ def _side(spec: GridSampleSpec, coordinate: jax.Array, axis: int) -> stencils.Si
 def locate(spec: GridSampleSpec, dtype: Any, _: Any, points: jax.Array) -> stencils.Stencil:
     points = points.astype(arguments.accumulation_dtype(dtype, points.dtype))
     coordinates = jnp.unstack(points[:, None], axis=-1)[::-1]
-    return stencils.combine([_side(spec, c, axis) for axis, c in enumerate(coordinates)], dtype)
+    sides = [_side(spec, c, axis) for axis, c in enumerate(coordinates)]
+    return stencils.combine(sides, dtype, stencils.nan_or_zero(coordinates))
 
 
 def sample(spec: GridSampleSpec, x: jax.Array, grid: jax.Array) -> jax.Array:
@@ -78,4 +79,4 @@ def affine_grid(
     for axis, (size, column) in enumerate(zip(spec.size, columns[::-1], strict=True), start=1):
         positions = centres(size, spec.align_corners).astype(wide)
         grid += column * arrays.along(positions, axis, rank + 2)
-    return grid.astype(theta.dtype)
+    return grid

@@ -21,7 +21,7 @@ from jaxkernels._src.separable.native import limits
 def _resize(spec: specs.InterpolateSpec, implementation: str | None, x: jax.Array) -> jax.Array:
     if all(axis.ratio == 1 for axis in spec.axes):
         return x
-    if x.dtype == np.uint8 and spec.method != "nearest":
+    if x.dtype.kind in "iu" and spec.method != "nearest":
         return arrays.rounded(_resize(spec, implementation, x.astype(np.float32)), x.dtype)
     shape = formats.resized(x.shape, [axis.out for axis in spec.axes], spec.channels_first)
     refusal = limits.refusal(x, [(a.size, a.out, spec.slots(a)) for a in spec.axes])
@@ -43,11 +43,11 @@ def interpolate(
     size: Sequence[Int] | Array | None = None,
     *,
     method: Literal["nearest", "linear", "cubic", "lanczos", "area"],
-    scale: Float | Sequence[Float] | None = None,
+    scale: Sequence[Float] | Array | None = None,
     coordinates: Literal["half_pixel", "align_corners", "asymmetric"] = "half_pixel",
     rounding: Literal["half_up", "half_down", "floor", "ceil"] = "half_up",
     antialias: Bool = False,
-    cubic_coefficient: Float = -0.75,
+    cubic_coefficient: Float | None = None,
     data_format: DataFormat = "channels_last",
     implementation: Literal["xla", "native"] | None = None,
 ) -> jax.Array:
@@ -55,20 +55,19 @@ def interpolate(
 
         y[i] = sum over j of filter(coordinate(i) - j) * x[j]
 
-    Write `scale=(2, 2)` rather than `scale=2`. A `size` or a sequence `scale` declares the number
-    of spatial axes, and `x` may then have any number of batch axes. With a bare `scale` the first
-    axis is the one batch axis, so a lone `(H, W, C)` image keeps its height, with no error.
+    The length of `size` or `scale` is the number of spatial axes, so write `scale=(2, 2)` for
+    images; a bare number is refused. `x` may have any number of batch axes, or none.
 
     Edges repeat. A NaN or infinite pixel reaches only the outputs that give it a weight other
     than 0.
 
     Args:
-      x: `(..., *spatial, C)`. uint8 is filtered in float32, then rounded and clipped once.
-        Nearest interpolation takes any integer dtype.
+      x: `(..., *spatial, C)`. 8- and 16-bit integers are filtered in float32, then rounded and
+        clipped once. `"nearest"` takes any integer dtype, and bool.
       size: the output's spatial extents. Give this or `scale`.
       method: `"nearest"`, `"linear"`, `"cubic"`, `"lanczos"` (three lobes), or `"area"`: the mean
         over each output's footprint, which reaches from `i * r` to `(i + 1) * r`.
-      scale: a factor for each axis, or one for all. An extent `n` becomes `floor(n * scale)`. The
+      scale: a factor for each spatial axis. An extent `n` becomes `floor(n * scale)`. The
         rounding of a simple fraction, such as `1.1` or `1 / 3`, stands for that fraction.
       coordinates: where output `i` of `o` reads, with `r` being `1 / scale` or `n / o`:
         `"half_pixel"` at `(i + 0.5) * r - 0.5`, `"asymmetric"` at `i * r`, and `"align_corners"`
@@ -77,7 +76,8 @@ def interpolate(
         `"half_down"`, `"floor"` or `"ceil"`.
       antialias: widen the linear, cubic or Lanczos filter by `r` when shrinking. Taps outside the
         input are then dropped and the rest renormalised.
-      cubic_coefficient: `a` of Keys's cubic. PyTorch uses -0.75, and -0.5 with antialiasing.
+      cubic_coefficient: `a` of Keys's cubic. `None` is PyTorch's choice: -0.5 with `antialias`,
+        as in Pillow, and otherwise -0.75.
       data_format: `"channels_last"`, or `"channels_first"` for `(..., C, *spatial)`.
       implementation: `"native"` for the compiled CPU kernel, or `"xla"`. `None` takes the kernel
         where it can run, unless the call is tiny, and XLA elsewhere.

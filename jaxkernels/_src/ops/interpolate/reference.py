@@ -24,11 +24,11 @@ def interpolate(
     size: Sequence[Int] | Array | None = None,
     *,
     method: str,
-    scale: Float | Sequence[Float] | None = None,
+    scale: Sequence[Float] | Array | None = None,
     coordinates: str = "half_pixel",
     rounding: str = "half_up",
     antialias: Bool = False,
-    cubic_coefficient: Float = -0.75,
+    cubic_coefficient: Float | None = None,
     data_format: str = "channels_last",
 ) -> Float64:
     """Reference for `jaxkernels.interpolate`."""

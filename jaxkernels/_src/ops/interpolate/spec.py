@@ -79,6 +79,9 @@ def parse(
     smooth = arguments.flag("antialias", antialias)
     if smooth and filter_name == "nearest":
         raise ValueError("antialias=True needs a method with a filter, got method='nearest'")
+    if cubic_coefficient is None:
+        # PyTorch's choice. With antialiasing, it is also that of Pillow and `jax.image`.
+        cubic_coefficient = -0.5 if smooth else -0.75
     mode = arguments.choice(
         "coordinates", coordinates, ("half_pixel", "align_corners", "asymmetric")
     )
@@ -90,13 +93,8 @@ def parse(
 
     def parse_in(channels_first: bool) -> InterpolateSpec:
         if size is None:
-            scales = _scales(scale, x.ndim)
-            if isinstance(arguments.static("scale", scale), list):
-                why = f", as scale={scale!r} declares"
-                sizes, channels = arguments.example_shape("x", x, len(scales), channels_first, why)
-            else:
-                why = f", as scale={scale!r} is a bare number; give one factor for each axis"
-                sizes, channels = arguments.image_shape("x", x, None, channels_first, why)
+            scales, why = _scales(scale, x), f", as scale={scale!r} declares"
+            sizes, channels = arguments.example_shape("x", x, len(scales), channels_first, why)
             axes = [_scaled(n, s) for n, s in zip(sizes, scales, strict=True)]
             if min(axis.out for axis in axes) < 1:
                 raise arguments.ShapeError(
@@ -134,12 +132,14 @@ def _scaled(size: int, scale: Fraction) -> Resize:
     return Resize(size, out, near if is_close and max(size, out) > _LONG else ratio)
 
 
-def _scales(scale: object, ndim: int) -> list[Fraction]:
+def _scales(scale: object, x: arguments.Array) -> list[Fraction]:
     items = arguments.static("scale", scale)
     if not isinstance(items, list):
-        items = [items] * min(max(ndim - 2, 1), arguments.MAX_RANK)
+        arguments.real("scale", items)
+        problem = f"scale={items} must be a sequence"
+        raise arguments.undeclared_rank(problem, x, lambda rank: f"scale={(items,) * rank}")
     if not 1 <= len(items) <= arguments.MAX_RANK:
-        raise ValueError(f"scale={scale!r} must be a number or have 1 to 3 entries")
+        raise ValueError(f"scale={scale!r} must have 1 to 3 entries")
     numbers = [arguments.real("scale", item) for item in items]
     if not all(0 < number <= arguments.MAX_IMAGE_ELEMENTS for number in numbers):
         raise ValueError(f"scale must be positive and below 2**31, got {scale!r}")

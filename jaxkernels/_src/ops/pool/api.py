@@ -299,8 +299,8 @@ def global_max_pool(
 
     Args:
       x: `(..., *spatial, C)`, of a float or integer dtype.
-      rank: the number of spatial axes. With it, `x` may have any number of batch axes. `None` takes
-        one batch axis, so a lone `(H, W, C)` image is pooled row by row, with no error.
+      rank: the number of spatial axes. It must be given: 2 for images. Any axes before those
+        of one image are batch axes.
       keepdims: keeps the spatial axes, with extent 1.
       data_format: `"channels_last"`, or `"channels_first"` for `(..., C, *spatial)`.
       implementation: `"native"` for the compiled CPU kernel, or `"xla"`. `None` takes the kernel
@@ -313,7 +313,7 @@ def global_max_pool(
       >>> import jax.numpy as jnp
       >>> import jaxkernels as jk
       >>> x = jnp.arange(8.0).reshape(1, 2, 2, 2)
-      >>> jk.global_max_pool(x, keepdims=False).tolist()
+      >>> jk.global_max_pool(x, rank=2, keepdims=False).tolist()
       [[6.0, 7.0]]
     """
     spec = specs.parse_global(x, rank, keepdims, data_format, integers=True)
@@ -333,8 +333,8 @@ def global_avg_pool(
 
     Args:
       x: `(..., *spatial, C)`, of a float dtype.
-      rank: the number of spatial axes. With it, `x` may have any number of batch axes. `None` takes
-        one batch axis, so a lone `(H, W, C)` image is pooled row by row, with no error.
+      rank: the number of spatial axes. It must be given: 2 for images. Any axes before those
+        of one image are batch axes.
       keepdims: keeps the spatial axes, with extent 1.
       data_format: `"channels_last"`, or `"channels_first"` for `(..., C, *spatial)`.
       implementation: `"native"` for the compiled CPU kernel, or `"xla"`. `None` takes the kernel
@@ -347,7 +347,7 @@ def global_avg_pool(
       >>> import jax.numpy as jnp
       >>> import jaxkernels as jk
       >>> x = jnp.arange(8.0).reshape(1, 2, 2, 2)
-      >>> jk.global_avg_pool(x, keepdims=False).tolist()
+      >>> jk.global_avg_pool(x, rank=2, keepdims=False).tolist()
       [[3.0, 4.0]]
     """
     spec = specs.parse_global(x, rank, keepdims, data_format, integers=False)

@@ -102,15 +102,14 @@ def parse_global(
 ) -> GlobalSpec:
     name = arguments.names()
     arguments.array_type(name.x, x, integers=integers)
-    count = x.ndim - 2 if rank is None else arguments.integer("rank", rank)
-    if rank is not None and count > arguments.MAX_RANK:
+    if rank is None:
+        raise arguments.undeclared_rank("rank must be given", x, "rank={}".format)
+    count = arguments.integer("rank", rank)
+    if count > arguments.MAX_RANK:
         raise ValueError(f"rank must be from 1 to {arguments.MAX_RANK} spatial axes, got {count}")
 
     def parse_in(channels_first: bool) -> GlobalSpec:
-        if rank is None:
-            arguments.image_shape(name.x, x, None, channels_first)
-        else:
-            arguments.example_shape(name.x, x, count, channels_first, f", as rank={count} declares")
+        arguments.example_shape(name.x, x, count, channels_first, f", as rank={count} declares")
         return GlobalSpec(count, arguments.flag("keepdims", keepdims), channels_first)
 
     return arguments.in_data_format(data_format, parse_in)

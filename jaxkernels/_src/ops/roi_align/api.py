@@ -37,7 +37,7 @@ def _align(
         y = xla.align(pool, pyramid, features, boxes, sources)
         return formats.from_channels_last(y, spec.channels_first)
 
-    points = boxes, level_choice.sources(batch_indices, batch, levels)
+    points = boxes, level_choice.sources(boxes, batch_indices, batch, levels)
     if dispatch.is_pallas(implementation):
         pool = functools.partial(dispatch.run_pallas, name, implementation, _KERNELS, xla.pool_bins)
         return in_format(pool, *features, *points)
@@ -100,9 +100,9 @@ def roi_align(
     This is RoIAlign, from [Mask R-CNN](https://arxiv.org/abs/1703.06870).
 
     As in torchvision, a sample up to a pixel beyond the centres of the outer pixels reads the
-    edge, and one further out is 0. A box gives zeros, with gradient 0, if a scaled coordinate is
-    NaN, infinite or 2**24 and beyond, or if its traced batch index is out of range. The gradient
-    of `boxes` holds the number of samples fixed.
+    edge, and one further out is 0. A box gives NaN if it holds one, or if its traced batch index
+    is out of range. It gives zeros if a scaled coordinate is infinite or 2**24 and beyond. Either
+    way it passes no gradient. The gradient of `boxes` holds the number of samples fixed.
 
     Args:
       x: `(N, H, W, C)`.

@@ -4,7 +4,7 @@ A bin's samples form a grid, so its weights are a product of one list of taps fo
 Neighbouring samples share their taps, and a bin reads each of its pixels once.
 
 The arguments are each level's images, the boxes, and each box's source: its level times the batch
-size plus its image, or -1.
+size plus its image, or else `PADDING` or `INVALID`.
 """
 
 import math
@@ -16,7 +16,7 @@ from jaxkernels._src.native import copies, kernel, values
 from jaxkernels._src.native.control import Variable, loop, overlapping, pieces, when
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value, fma, maximum, minimum, where, within
-from jaxkernels._src.ops.roi_align.spec import HUGE, SPARE_SAMPLES, RoiSpec
+from jaxkernels._src.ops.roi_align.spec import HUGE, INVALID, SPARE_SAMPLES, RoiSpec
 from jaxkernels._src.sampler.native import kernels, owners
 
 # About the pixels that a bin reads, and the most that adaptive bins share with their neighbours.
@@ -108,10 +108,18 @@ def forward(levels: Sequence[RoiSpec], *refs: Ref) -> None:
             source = sources[k].load()
             with copies.written_in_rows(y[k]) as rows:
                 with when(~within(source, len(levels) * batch)):
-                    copies.clear(rows)
+                    _fill(rows, where(source.equals(INVALID), values.zeros(1) + math.nan, 0.0))
                 for i, (level, x) in enumerate(zip(levels, images, strict=True)):
                     with when(within(source - i * batch, batch)):
                         _pool(_Box(level, boxes[k]), x[source - i * batch], rows)
+
+
+def _fill(rows: Ref, value: Value) -> None:
+    bins, channels = rows.shape
+    width = min(kernel.target().lanes, channels)
+    for number in loop(bins):
+        for c in overlapping(channels, width):
+            rows[number, c].store(value.broadcast(width))
 
 
 def _pool(box: _Box, image: Ref, rows: Ref) -> None:

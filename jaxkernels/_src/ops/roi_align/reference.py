@@ -66,7 +66,10 @@ def run(spec: specs.RoiSpec, x: Array, boxes: Array, batch_indices: Array) -> Fl
     images = np.moveaxis(widen(x), 1, -1) if spec.channels_first else widen(x)
     y = np.zeros((len(boxes), *spec.outs, images.shape[-1]))
     for k, box in enumerate(widen(boxes) * spec.spatial_scale):
-        if int(batch_indices[k]) == specs.PADDING or not (abs(box) < specs.HUGE).all():
+        if int(batch_indices[k]) == specs.PADDING:
+            continue
+        if not (abs(box) < specs.HUGE).all():
+            y[k] = np.nan if np.isnan(box).any() else 0
             continue
         left, top, right, bottom = box - (0.5 if spec.aligned else 0)
         rows, columns = _positions(spec, 0, top, bottom), _positions(spec, 1, left, right)

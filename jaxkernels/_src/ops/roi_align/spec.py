@@ -17,6 +17,8 @@ HUGE = 2.0**24
 SPARE_SAMPLES = 6
 # The batch index of a box that only fills up an array, and gives zeros.
 PADDING = -1
+# In its place, marks a box that gives NaN: it holds one, or its image or level does not exist.
+INVALID = -2
 # The FPN paper pools a box with the area of a square of this side at this scale, and each doubling
 # of the side one level higher. torchvision adds this many levels before it rounds down.
 _CANONICAL_SIDE, _CANONICAL_SCALE, _LEVEL_MARGIN = 224, 1 / 16, 1e-6

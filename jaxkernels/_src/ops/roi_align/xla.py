@@ -15,7 +15,7 @@ from jaxkernels._src import arguments, autodiff
 from jaxkernels._src.arrays import along
 from jaxkernels._src.ops.roi_align import bins
 from jaxkernels._src.ops.roi_align.counted_sum import counted_sum
-from jaxkernels._src.ops.roi_align.spec import RoiSpec
+from jaxkernels._src.ops.roi_align.spec import INVALID, RoiSpec
 from jaxkernels._src.sampler import blocks, resample, stencils
 
 # Adaptive blocks are planned as for this many samples a step. That makes them smaller than memory
@@ -33,10 +33,20 @@ def align(
     boxes: jax.Array,
     sources: jax.Array,
 ) -> jax.Array:
-    """`(K, *size, C)` from channels-last levels. `levels.sources` says which image a box reads.
+    """`(K, *size, C)` from channels-last levels. `levels.sources` says which image a box reads."""
+    y = _from_levels(pool, specs, features, boxes, sources)
+    # Added, since a select would copy the cotangent. An invalid box reads no pixel anyway.
+    return y + jnp.where(sources == INVALID, jnp.nan, 0).astype(y.dtype)[:, None, None, None]
 
-    The levels' rows are laid end to end, and each box carries its own image's place and extents.
-    """
+
+def _from_levels(
+    pool: Pool,
+    specs: Sequence[RoiSpec],
+    features: Sequence[jax.Array],
+    boxes: jax.Array,
+    sources: jax.Array,
+) -> jax.Array:
+    """The levels' rows are laid end to end, and each box carries its image's place and extents."""
     x, batch = features[0], features[0].shape[0]
     if 0 in (*x.shape, *boxes.shape):
         return jnp.zeros_like(x, shape=(boxes.shape[0], *specs[0].outs, x.shape[-1]))

@@ -57,16 +57,19 @@ class Side(NamedTuple):
     cell: jax.Array
     fraction: jax.Array
     size: Any
+    # NaN where the position is, and 0 elsewhere.
+    nan: Any = 0.0
 
     @classmethod
     def at(cls, position: jax.Array, size: Any, wide: Any, base: Any = 0) -> "Side":
         """At `base + position`. The whole `base` costs `position` none of its bits."""
         # NaN fails this test too. What fails it moves to where neither cell is in the image.
         near = abs(position) < HUGE
+        nan = jnp.where((position < 0) | (position >= 0), 0, position).astype(wide)
         position = jnp.where(near, position, 0)
         whole = floor(position)
         fraction = position - whole.astype(position.dtype)
-        return cls(jnp.where(near, base + whole, -2), fraction.astype(wide), size)
+        return cls(jnp.where(near, base + whole, -2), fraction.astype(wide), size, nan)
 
 
 def bilinear(
@@ -75,6 +78,7 @@ def bilinear(
     """In row-major order, in an image that starts at `first_row` and has `pitch` rows a pixel."""
     cells = list(itertools.product((y.cell, y.cell + 1), (x.cell, x.cell + 1)))
     shares = itertools.product(*((1 - side.fraction, side.fraction) for side in (y, x)))
+    scale += y.nan + x.nan
     return Corners(
         [first_row + (i * x.size + j) * pitch for i, j in cells],
         [live & within(i, y.size) & within(j, x.size) for i, j in cells],

@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from jaxkernels._src.native import values
 from jaxkernels._src.native.values import Index, Operand, Value, fma, where, within
 from jaxkernels._src.sampler.stencils import CUBIC_COEFFICIENT, HUGE
 
@@ -71,9 +73,13 @@ def weighted_sum(terms: Sequence[Value], weights: Sequence[Operand]) -> Value:
 
 
 class Stencil(NamedTuple):
-    """The taps of each axis. The samples are multiplied by `scale`."""
+    """The taps of each axis, for points at `coordinates`. The samples are multiplied by `scale`.
+
+    A point with a NaN coordinate reads no pixel, so it gets no gradient, but its weights are NaN.
+    """
 
     axes: Sequence[Sequence[Tap]]
+    coordinates: Sequence[Value]
     scale: Operand = 1.0
 
     @property
@@ -82,14 +88,15 @@ class Stencil(NamedTuple):
 
     def corners(self) -> list[Tap]:
         """Every choice of one tap from each axis, in row-major order."""
-        corners = []
+        is_nan = functools.reduce(operator.or_, (c.is_nan() for c in self.coordinates))
+        corners, scale = [], where(is_nan, values.zeros(self.width) + math.nan, self.scale)
         for choice in itertools.product(*self.axes):
             offsets, inside, weights, _ = zip(*choice, strict=True)
             corners.append(
                 Tap(
                     functools.reduce(operator.add, offsets),
                     functools.reduce(operator.and_, inside),
-                    functools.reduce(operator.mul, weights, self.scale),
+                    functools.reduce(operator.mul, weights, scale),
                 )
             )
         return corners

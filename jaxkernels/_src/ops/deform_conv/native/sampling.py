@@ -37,16 +37,17 @@ class Block:
         place = unravel(pixel % self._spec.pixels, self._spec.conv.outs)
         width = min(kernel.target().lanes, self._samples)
         for sample in overlapping(self._samples, width):
-            offsets, sides = self._offset[pixel, sample * rank].load(width * rank), []
+            interleaved, sides = self._offset[pixel, sample * rank].load(width * rank), []
+            offsets = [interleaved[a::rank] for a in range(rank)]
             for a, axis in enumerate(axes):
                 # The whole cells are added as integers, which keeps the offset's fraction exact.
                 cell = self._reaches[a, sample].load(width) + (place[a] * axis.stride - axis.low)
                 move = functools.partial(operator.add, cell)
-                offset, near = stencils.drop_huge(offsets[a::rank])
+                offset, near = stencils.drop_huge(offsets[a])
                 pitch = math.prod(later.size for later in axes[a + 1 :])
                 sides.append(stencils.taps(offset, near, axis.size, pitch, move=move))
             scale = self._mask[pixel, sample].load(width) if self._mask else 1.0
-            yield sample, stencils.Stencil(sides, scale)
+            yield sample, stencils.Stencil(sides, offsets, scale)
 
     def locate(self, first: Index, count: Index) -> None:
         """Moves to the `count` pixels from `first`."""

@@ -52,13 +52,14 @@ def _laid_out(
     plan: tpu_plan.Plan, x: jax.Array, weight: jax.Array, *fields: jax.Array
 ) -> tuple[tuple[jax.Array, ...], jax.Array]:
     """The kernels' corner weights, image and matrices, and each sample's first row."""
-    sides = columns.neighbours(plan.spec, jnp.float32, 0, *fields)
+    sides, nan = columns.neighbours(plan.spec, jnp.float32, 0, *fields)
     # In the border, a sample needs no mask, and its corners lie at fixed distances from the first.
     line, column = (
         jnp.where(near, cell[:, :1].clip(-BORDER, size) + BORDER, 0)
         for (_, cell, near), size in zip(sides, plan.sizes, strict=True)
     )
     weights = lax.collapse(sides[0][0][:, :, None] * sides[1][0][:, None], 1, 3)
+    weights = jnp.where(jnp.isnan(nan), nan, weights)
     first = plan.table(line * plan.pitch + column)
     return (plan.table(weights), plan.image(x), plan.matrices(weight)), first
 
