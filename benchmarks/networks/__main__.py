@@ -59,12 +59,18 @@ def _rivals(
 
 
 def _jax_contestant(
-    name: str, function: Any, args: Sequence[Any], results: Callable[[Any], dict[str, Any]]
-) -> tuple[Contestant, int]:
-    """Compiles a jitted `function`. Also returns the bytes of its temporary arrays."""
-    temporary_bytes = function.lower(*args).compile().memory_analysis().temp_size_in_bytes
+    name: str,
+    function: Any,
+    args: Sequence[Any],
+    results: Callable[[Any], dict[str, Any]],
+    train: bool,
+) -> tuple[Contestant, int | None]:
+    """Makes the first call. Also returns the bytes of a training step's temporary arrays."""
     entry = Contestant(name, lambda: jax.block_until_ready(function(*args)), results)
-    return entry, temporary_bytes
+    entry.run()
+    return entry, function.lower(
+        *args
+    ).compile().memory_analysis().temp_size_in_bytes if train else None
 
 
 def _race(name: str, mode: str, batch: int, versions: dict[str, str]) -> dict[str, Any]:
@@ -78,13 +84,13 @@ def _race(name: str, mode: str, batch: int, versions: dict[str, str]) -> dict[st
     start = time.perf_counter()
     if train:
         plain, args = workloads.training_step(apply), (params, x, labels)
-        in_jax = [_jax_contestant(report.OURS, jax.jit(jk.accelerate(plain)), args, results)]
+        in_jax = [_jax_contestant(report.OURS, jax.jit(jk.accelerate(plain)), args, results, train)]
     else:
         plain, args = apply, (params, x)
-        in_jax = [_jax_contestant(report.OURS, jk.prepare(apply, params), (x,), results)]
+        in_jax = [_jax_contestant(report.OURS, jk.prepare(apply, params), (x,), results, train)]
     compile_seconds = time.perf_counter() - start
     if FLAGS.plain_jax:
-        in_jax.append(_jax_contestant(report.PLAIN, jax.jit(plain), args, results))
+        in_jax.append(_jax_contestant(report.PLAIN, jax.jit(plain), args, results, train))
     field = [*(entry for entry, _ in in_jax), *_rivals(name, workload, labels, versions)]
     return {
         "workload": name,

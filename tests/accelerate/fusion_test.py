@@ -48,7 +48,9 @@ class FusionTest(support.TestCase):
 
         self.assertEmpty(self.left_to_xla(block, _X, _W, _VECTOR))
         first, second = jk.explain(block, _X, _W, _VECTOR).rows
-        self.assertEqual((first.note, second.note), ("sub, mul, add, logistic, mul", "mul, add, max"))
+        self.assertEqual(
+            (first.note, second.note), ("sub, mul, add, logistic, mul", "mul, add, max")
+        )
         self.assertEqual(first.shapes, "2x12x11x16, 3x3x16x16 -> 2x12x11x16")
 
     def test_two_branches_meet_in_the_later_kernel(self):
@@ -56,7 +58,9 @@ class FusionTest(support.TestCase):
             main, shortcut = conv(x, weight), conv(x, weight[:1, :1])
             return jnp.tanh(main * 2 + shortcut * 3) * main
 
-        self.assertContainsSubset(self.left_to_xla(block, _X, _W), {"slice", "multiply", "broadcast_in_dim"})
+        self.assertContainsSubset(
+            self.left_to_xla(block, _X, _W), {"slice", "multiply", "broadcast_in_dim"}
+        )
 
     @parameterized.parameters("constant", "reflect", "edge", "wrap")
     def test_an_explicit_pad_is_not_copied(self, mode):
@@ -93,7 +97,9 @@ class FusionTest(support.TestCase):
             y = jnp.tanh(jk.conv_general_dilated(y, weight, (1, 1), "SAME", None, None, _LAST))
             return jk.deform_conv2d(y, offset, weight, bias, padding=1, activation="relu") + y
 
-        self.assertEmpty(self.left_to_xla(model, _X, _W, _VECTOR.ravel(), support.random((2, 12, 11, 18))))
+        self.assertEmpty(
+            self.left_to_xla(model, _X, _W, _VECTOR.ravel(), support.random((2, 12, 11, 18)))
+        )
 
     @parameterized.parameters(
         {"window_strides": (2, 3), "lhs_dilation": (3, 2), "rhs_dilation": (2, 1)},

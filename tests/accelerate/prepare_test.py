@@ -20,11 +20,18 @@ _X = support.random((1, 30, 28, 32))
 def _params(channels=32):
     vectors = [jnp.asarray(support.random((1, 1, 1, channels), seed=i)) for i in range(3)]
     weight = support.random((3, 3, channels, channels), scale=0.1)
-    return {"weight": jnp.asarray(weight), "mean": vectors[0], "variance": vectors[1] ** 2, "scale": vectors[2]}
+    return {
+        "weight": jnp.asarray(weight),
+        "mean": vectors[0],
+        "variance": vectors[1] ** 2,
+        "scale": vectors[2],
+    }
 
 
 def model(params, x, stride=1):
-    y = lax.conv_general_dilated(x, params["weight"], (stride,) * 2, "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+    y = lax.conv_general_dilated(
+        x, params["weight"], (stride,) * 2, "SAME", None, None, ("NHWC", "HWIO", "NHWC")
+    )
     return jax.nn.relu((y - params["mean"]) * (params["scale"] * lax.rsqrt(params["variance"])))
 
 
@@ -77,7 +84,9 @@ class PrepareTest(support.TestCase):
     def test_odd_norms_give_what_the_function_gives(self):
         params = _params()
         params["scale"] = params["scale"].at[..., :4].set(jnp.array([0, 0, np.inf, 1e30]))
-        params["variance"] = params["variance"].at[..., 1:6].set(jnp.array([0, 1, 1, 1e-37, np.inf]))
+        params["variance"] = (
+            params["variance"].at[..., 1:6].set(jnp.array([0, 1, 1, 1e-37, np.inf]))
+        )
         params["mean"] = params["mean"].at[..., 4].set(1e6)
         x = _X.copy()
         x[0, 3, 3, 0] = np.inf
@@ -93,7 +102,12 @@ class PrepareTest(support.TestCase):
             return {"y": model(params, -x if negate else x) * scale, "name": "net"}
 
         run = jk.prepare(counted, params := _params())
-        for scale, x, negate in (1.0, _X, False), (2.0, -_X, False), (2.0, _X, True), (3.0, _X[:, 1:], True):
+        for scale, x, negate in (
+            (1.0, _X, False),
+            (2.0, -_X, False),
+            (2.0, _X, True),
+            (3.0, _X[:, 1:], True),
+        ):
             result = run(x, scale, negate=negate)
             self.assertEqual(result["name"], "net")
             support.assert_close(result["y"], model(params, -x if negate else x) * scale)
@@ -122,7 +136,10 @@ class PrepareTest(support.TestCase):
         expected, params = model(_params(), _X), _params()
         on_host = jax.tree.map(np.array, params)
         runs = [jk.prepare(model, own) for own in (params, on_host)]
-        runs += jk.prepare(lambda x: model(params, x)), jk.prepare(functools.partial(model, on_host))
+        runs += (
+            jk.prepare(lambda x: model(params, x)),
+            jk.prepare(functools.partial(model, on_host)),
+        )
         on_host["weight"][...] = 0
         params["mean"] = params["mean"] + 1
         params["weight"].delete()

@@ -22,7 +22,9 @@ _X, _W = support.random((4, 10, 9, 8)), support.random((3, 3, 8, 8), seed=1, sca
 
 def conv(x, weight, stride=1, **options):
     numbers = "NHWC", "HWIO", "NHWC"
-    return lax.conv_general_dilated(x, weight, (stride,) * 2, "SAME", None, None, numbers, **options)
+    return lax.conv_general_dilated(
+        x, weight, (stride,) * 2, "SAME", None, None, numbers, **options
+    )
 
 
 def layer(x, weight):
@@ -40,7 +42,9 @@ _TRANSFORMATIONS = {
     "grad": lambda f: jax.grad(_total(f), 1),
     "jvp": lambda f: lambda x, w: jax.jvp(f, (x, w), (x[::-1], w * w))[1],
     "vmap": lambda f: lambda x, w: jax.vmap(f, (0, None))(jnp.stack([x, -x]), w).sum(0),
-    "vmap of weights": lambda f: lambda x, w: jax.vmap(f, (None, -1))(x, jnp.stack([w, w * w], -1))[1],
+    "vmap of weights": lambda f: (
+        lambda x, w: jax.vmap(f, (None, -1))(x, jnp.stack([w, w * w], -1))[1]
+    ),
     "remat": jax.checkpoint,
 }
 
@@ -97,7 +101,9 @@ class SemanticsTest(support.TestCase):
             y = layer(x[None], weight)
             return y - lax.pmean(y, "batch"), jax.jit(lambda y, w: (y, w * 2))(y, weight)[1]
 
-        mapped = functools.partial(jax.vmap, in_axes=(0, None), out_axes=(0, None), axis_name="batch")
+        mapped = functools.partial(
+            jax.vmap, in_axes=(0, None), out_axes=(0, None), axis_name="batch"
+        )
         self.check(mapped(jk.accelerate(model)), mapped(model), _X, _W)
 
     def test_what_has_no_gradient_needs_no_rule(self):
@@ -191,14 +197,18 @@ class SemanticsTest(support.TestCase):
     @parameterized.parameters(jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit)
     def test_a_partitioned_jit_stays_as_it_was(self, kind):
         mesh = jax.make_mesh((2,), ("data",), (kind,), devices=jax.devices("cpu")[:2])
-        x, weight = jax.device_put((_X, _W), tuple(jax.NamedSharding(mesh, p) for p in (jax.P("data"), jax.P())))
+        x, weight = jax.device_put(
+            (_X, _W), tuple(jax.NamedSharding(mesh, p) for p in (jax.P("data"), jax.P()))
+        )
         with jax.set_mesh(mesh):
             gradient = jax.grad(_total(jk.accelerate(layer)))
             self.check(gradient, jax.grad(_total(layer)), x, weight, native=False)
 
     @parameterized.parameters(True, False)
     def test_shard_map_takes_the_kernels(self, is_inside):
-        mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
+        mesh = jax.make_mesh(
+            (2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
+        )
         specs = {"in_specs": (jax.P("data"), jax.P()), "out_specs": jax.P("data")}
         sharded = functools.partial(jax.shard_map, mesh=mesh, **specs)
 
@@ -228,7 +238,9 @@ class SemanticsTest(support.TestCase):
         self.assertLess(calls(500), 10.5 * calls(50))
 
     def test_only_a_function_is_taken(self):
-        self.assert_refused(TypeError, "takes a function", [jk.accelerate, jk.prepare, jk.explain], _X)
+        self.assert_refused(
+            TypeError, "takes a function", [jk.accelerate, jk.prepare, jk.explain], _X
+        )
 
 
 if __name__ == "__main__":

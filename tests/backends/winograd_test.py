@@ -68,9 +68,13 @@ class WinogradTest(support.TestCase):
         results = zip(self.run_winograd(x, weight, g), _exact(x, weight, g), sizes, strict=True)
         for name, (ours, exact, size) in zip(("y", "dx", "dw"), results, strict=True):
             # Where the terms themselves are larger, a direct sum's own rounding counts too.
-            np.testing.assert_array_less(abs(ours - exact), 1e-4 * size + 2e-6 * abs(exact) + 1e-44, name)
+            np.testing.assert_array_less(
+                abs(ours - exact), 1e-4 * size + 2e-6 * abs(exact) + 1e-44, name
+            )
 
-    @parameterized.product(channels=(24, 64, 320), size=(3e2, 3e3, 1e5, 1e6), weights=("normal", "uniform"))
+    @parameterized.product(
+        channels=(24, 64, 320), size=(3e2, 3e3, 1e5, 1e6), weights=("normal", "uniform")
+    )
     def test_outliers_reach_no_other_window(self, channels, size, weights):
         x, weight, g = _normal((2, 32, 32, channels), (3, 3, channels, channels))
         if weights == "uniform":
@@ -136,7 +140,9 @@ class WinogradTest(support.TestCase):
     @parameterized.parameters(True, False)
     def test_weights_of_a_very_wide_range(self, is_positive):
         x, weight, g = _normal()
-        weight = np.exp(6 * weight) * (1 if is_positive else np.sign(support.random(_WEIGHT, seed=9)))
+        weight = np.exp(6 * weight) * (
+            1 if is_positive else np.sign(support.random(_WEIGHT, seed=9))
+        )
         x, g = (np.where(array > 2.5, array, 0) for array in (x, g))
         sizes = _exact(x, abs(weight), g)
         results = zip(self.run_winograd(x, weight, g), _exact(x, weight, g), sizes, strict=True)

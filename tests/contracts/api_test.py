@@ -24,7 +24,11 @@ _TRANSPOSED = (
     "x, weight, bias=None, *, stride=1, padding=0, output_padding=0, dilation=1, groups=1, "
     f"activation=None, negative_slope=0.01, precision=None, {_FORMAT}, implementation=None"
 )
-_WHOLE_FUNCTIONS = {"accelerate": "fun", "prepare": "fun, *weights", "explain": "fun, *args, **kwargs"}
+_WHOLE_FUNCTIONS = {
+    "accelerate": "fun",
+    "prepare": "fun, *weights",
+    "explain": "fun, *args, **kwargs",
+}
 _OPERATORS = {
     "conv1d": f"x, weight, bias=None, *, {_PADDED}",
     "conv2d": f"x, weight, bias=None, *, {_PADDED}",
@@ -44,7 +48,7 @@ _OPERATORS = {
     "global_avg_pool": f"x, *, rank=None, keepdims=True, {_FORMAT}, implementation=None",
     "interpolate": (
         "x, size=None, *, method, scale=None, coordinates='half_pixel', rounding='half_up', "
-        f"antialias=False, cubic_coefficient=-0.75, {_FORMAT}, implementation=None"
+        f"antialias=False, cubic_coefficient=None, {_FORMAT}, implementation=None"
     ),
     "grid_sample": (
         f"x, grid, *, method='linear', boundary='zeros', fill=0, align_corners=False, {_FORMAT}, "
@@ -173,7 +177,9 @@ class ImportsTest(absltest.TestCase):
 
     def test_nothing_is_imported_by_a_string(self):
         texts = {name: path.read_text(encoding="utf-8") for name, path in _SOURCES.items()}
-        self.assertEmpty([n for n, text in texts.items() if re.search("import_module|__import__", text)])
+        self.assertEmpty(
+            [n for n, text in texts.items() if re.search("import_module|__import__", text)]
+        )
 
     def test_every_family_has_the_same_files(self):
         roles = set(map(_family_and_role, _SOURCES))

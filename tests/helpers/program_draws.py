@@ -49,7 +49,10 @@ class Network:
         self.rank = self._pick(1, 2, 2, 2, 3)
         self._channel_axis = self._pick(1, self.rank + 1, self.rank + 1)
         self._spatial = [a for a in range(1, self.rank + 2) if a != self._channel_axis]
-        sizes = [self._pick(*{1: (70, 131), 2: (9, 12, 17), 3: (5, 6, 8)}[self.rank]) for _ in self._spatial]
+        sizes = [
+            self._pick(*{1: (70, 131), 2: (9, 12, 17), 3: (5, 6, 8)}[self.rank])
+            for _ in self._spatial
+        ]
         sizes.insert(self._channel_axis - 1, self._pick(3, 8, 20))
         self.shape = (self._pick(1, 2, 3), *sizes)
         self.params, self.kinds, self._steps, self._shapes = [], [], [], [self.shape]
@@ -119,12 +122,17 @@ class Network:
             lhs_dilation=each(1, 1, 1, 2) if np.prod(sizes) < 200 and not mode else None,
             rhs_dilation=dilation,
         )
-        edges = [pads[self._spatial.index(a)] if a in self._spatial else (0, 0) for a in range(len(shape))]
+        edges = [
+            pads[self._spatial.index(a)] if a in self._spatial else (0, 0)
+            for a in range(len(shape))
+        ]
         return lambda params, x, _: layer(params, jnp.pad(x, edges, mode) if mode else x)
 
     def _pool(self, shape):
         size, stride = self._pick(2, 3), self._pick(1, 2)
-        window, strides = ([n if a in self._spatial else 1 for a in range(len(shape))] for n in (size, stride))
+        window, strides = (
+            [n if a in self._spatial else 1 for a in range(len(shape))] for n in (size, stride)
+        )
         fits = all(n >= k for n, k in zip(shape, window, strict=True))
         padding = self._pick("SAME", "VALID") if fits else "SAME"
         start, combine = self._pick((-np.inf, lax.max), (0.0, lax.add))
@@ -135,13 +143,17 @@ class Network:
         weight = self._parameter(shape[axis], self._pick(7, 40), scale=shape[axis] ** -0.5)
         return self._pick(
             lambda params, x, _: jnp.moveaxis(jnp.moveaxis(x, axis, -1) @ params[weight], -1, axis),
-            lambda params, x, _: jnp.moveaxis(jnp.tensordot(params[weight].T, x, (1, axis)), 0, axis),
+            lambda params, x, _: jnp.moveaxis(
+                jnp.tensordot(params[weight].T, x, (1, axis)), 0, axis
+            ),
         )
 
     def _control_flow(self, shape):
         channels, activation = shape[self._channel_axis], self._pick(*_ACTIVATIONS)
         ones = [1] * self.rank
-        layer = self._layer(channels, channels, [3] * self.rank, window_strides=ones, padding="SAME")
+        layer = self._layer(
+            channels, channels, [3] * self.rank, window_strides=ones, padding="SAME"
+        )
 
         def block(params, x):
             return activation(layer(params, x)) + x
@@ -163,7 +175,9 @@ class Network:
         others = self._rng.permutation(len(shape))[: self._pick(0, 1, 1, 2, len(shape))].tolist()
         axes = self._pick([self._channel_axis], [self._channel_axis], others)
         number = self._parameter(*(shape[axis] for axis in axes))
-        combine = self._pick(jnp.add, jnp.multiply, lambda a, b: b - a, lambda a, b: a / (1 + b * b))
+        combine = self._pick(
+            jnp.add, jnp.multiply, lambda a, b: b - a, lambda a, b: a / (1 + b * b)
+        )
         full = self._pick(True, False)
 
         def step(params, x, _):
@@ -184,8 +198,8 @@ class Network:
 
     def _normalisation(self, shape):
         axes = self._pick((0, *self._spatial), (self._channel_axis,))
-        return lambda params, x, _: (x - x.mean(axes, keepdims=True)) * lax.rsqrt(
-            x.var(axes, keepdims=True) + 0.1
+        return lambda params, x, _: (
+            (x - x.mean(axes, keepdims=True)) * lax.rsqrt(x.var(axes, keepdims=True) + 0.1)
         )
 
     def _shuffle(self, shape):

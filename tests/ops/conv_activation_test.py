@@ -119,7 +119,9 @@ class ActivationTest(support.TestCase):
 
         with forms.native():
             for scale in (1, 3):
-                support.assert_close(prelu(slopes * scale), np.where(sums > 0, sums, sums * slopes * scale))
+                support.assert_close(
+                    prelu(slopes * scale), np.where(sums > 0, sums, sums * slopes * scale)
+                )
             gradient = jax.grad(lambda slopes: prelu(slopes).sum())(slopes)
         support.assert_close(gradient, np.minimum(sums, 0).sum((0, 1, 2), keepdims=True))
 
@@ -139,7 +141,9 @@ class ActivationTest(support.TestCase):
     def test_elementary_functions_are_accurate_to_four_units_in_the_last_place(self, name, lanes):
         function, exact = _ELEMENTARY[name]
         sizes = np.concatenate([np.geomspace(1e-37, 3e38, 20_000), np.linspace(0, 110, 44_000)])
-        x = np.concatenate([sizes, -sizes, np.resize([np.inf, -np.inf, np.nan, -1], 32)]).astype("f4")
+        x = np.concatenate([sizes, -sizes, np.resize([np.inf, -np.inf, np.nan, -1], 32)]).astype(
+            "f4"
+        )
         identity = functools.partial(jk.conv1d, weight=np.ones((1, 1, 32), "f4"), groups=32)
         with forms.native(lanes), np.errstate(all="ignore"):
             y = np.asarray(identity(x.reshape(-1, 32), activation=function)).ravel()

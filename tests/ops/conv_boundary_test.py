@@ -40,7 +40,10 @@ class BoundaryTest(support.TestCase):
         for form in (forms.NATIVE[(i + j) % 3], *[("cpu", "portable")[i % 2]] * (i % 3 == j))
     )
     def test_values_and_gradients(self, algorithm, x, weight, padding, options, boundary, form):
-        name, arrays = f"conv{len(padding)}d", {"x": support.random(x), "weight": support.random(weight, seed=1)}
+        name, arrays = (
+            f"conv{len(padding)}d",
+            {"x": support.random(x), "weight": support.random(weight, seed=1)},
+        )
         convolve = functools.partial(getattr(jk, name), **options)
         layout = "channels_first" if algorithm == "pointwise" else "channels_last"
 
@@ -66,15 +69,22 @@ class BoundaryTest(support.TestCase):
     @parameterized.parameters(zip(_MODES, ("replicate", "reflect", "circular"), strict=True))
     def test_agrees_with_pytorch(self, boundary, mode):
         torch = pytest.importorskip("torch")
-        layer, x = torch.nn.Conv2d(16, 24, 3, padding=2, padding_mode=mode), support.random((2, 16, 30, 31))
+        layer, x = (
+            torch.nn.Conv2d(16, 24, 3, padding=2, padding_mode=mode),
+            support.random((2, 16, 30, 31)),
+        )
         weight, bias = (parameter.detach().numpy() for parameter in layer.parameters())
-        y = jk.conv2d(x, weight, bias, padding=2, boundary=boundary.upper(), data_format="channels_first")
+        y = jk.conv2d(
+            x, weight, bias, padding=2, boundary=boundary.upper(), data_format="channels_first"
+        )
         support.assert_close(y, layer(torch.tensor(x)).detach())
 
     def test_an_unknown_boundary_is_refused(self):
         arrays = np.ones((4, 2), "f4"), np.ones((1, 2, 2), "f4")
         functions = jk.conv1d, jk.reference.conv1d
-        self.assert_refused(ValueError, "boundary must be one of", functions, *arrays, boundary="edge")
+        self.assert_refused(
+            ValueError, "boundary must be one of", functions, *arrays, boundary="edge"
+        )
 
 
 if __name__ == "__main__":

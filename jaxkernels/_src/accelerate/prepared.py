@@ -77,6 +77,18 @@ class Prepared:
             return program.rebuild((program.folded or self._fold(program))(*arrays))
         return program.rebuild(program.general(*program.weights, *arrays))
 
+    def lower(self, *args: Any) -> jax.stages.Lowered:
+        """As a jitted function's. The packed weights become constants of the program."""
+        program, _ = self.program(*args)
+        with jax.core.eval_context():
+            folded = program.folded or self._fold(program)
+
+        def run(*args: Any) -> Any:
+            return program.rebuild(folded(*filter(_is_traced, jax.tree.leaves(args))))
+
+        lowered: jax.stages.Lowered = program.jit(run).lower(*args)
+        return lowered
+
     def program(self, *args: Any, **kwargs: Any) -> tuple[Program, list[Any]]:
         """The program for these arguments, and those of their leaves that it takes."""
         leaves, tree = jax.tree.flatten((args, kwargs))
