@@ -93,7 +93,7 @@ class FusionTest(support.TestCase):
 
     def test_our_own_operators_fuse_with_their_neighbours(self):
         def model(x, weight, bias, offset):
-            y = jk.relu6(jk.conv2d(x, weight, bias, padding=1) + x)
+            y = jk.relu(jk.conv2d(x, weight, bias, padding=1) + x)
             y = jnp.tanh(jk.conv_general_dilated(y, weight, (1, 1), "SAME", None, None, _LAST))
             return jk.deform_conv2d(y, offset, weight, bias, padding=1, activation="relu") + y
 
@@ -130,7 +130,7 @@ class FusionTest(support.TestCase):
     )
     def test_pools_and_their_gradients_with_ties(self, reduction, window, padding):
         def pool(x):
-            return lax.reduce_window(x, *reduction, window, np.minimum(window, 2), padding)
+            return lax.reduce_window(x, *reduction, window, [min(n, 2) for n in window], padding)
 
         left = self.left_to_xla(_gradients(pool), _X.round())
         self.assertEmpty(left & {"reduce_window", "select_and_scatter", "pad"})

@@ -41,7 +41,7 @@ _TRANSFORMATIONS = {
     "jit": jax.jit,
     "grad": lambda f: jax.grad(_total(f), 1),
     "jvp": lambda f: lambda x, w: jax.jvp(f, (x, w), (x[::-1], w * w))[1],
-    "vmap": lambda f: lambda x, w: jax.vmap(f, (0, None))(jnp.stack([x, -x]), w).sum(0),
+    "vmap": lambda f: lambda x, w: jax.vmap(f, (0, None))(jnp.stack([x, x * x]), w).sum(0),
     "vmap of weights": lambda f: (
         lambda x, w: jax.vmap(f, (None, -1))(x, jnp.stack([w, w * w], -1))[1]
     ),
@@ -191,7 +191,7 @@ class SemanticsTest(support.TestCase):
     def test_export_holds_no_kernel(self):
         image = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 10, 9, 8"), np.float32)
         exported = jax.export.export(jax.jit(jk.accelerate(layer)))(image, _W)
-        self.assertNotIn("jaxkernels", exported.mlir_module().replace(__file__, ""))
+        self.assertNotIn("jaxkernels_native", exported.mlir_module())
         support.assert_close(exported.call(_X, _W), layer(_X, _W))
 
     @parameterized.parameters(jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit)

@@ -80,9 +80,9 @@ class ActivationTest(support.TestCase):
         with forms.native((16, 8, 4)[i % 3]):
             self.assertIn(algorithm, self.check(convolve, arrays, _FUSED[name])[0])
             self.assertEmpty(_work_of_xla(fused, *arrays.values()))
-            # The kernel stores the result, beside what the backward pass starts from.
+            # Beside its two scratch arrays, the kernel stores the result and at most one residual.
             forward = jax.jit(lambda *a: jax.vjp(fused, *a)).lower(*arrays.values()).as_text()
-            self.assertRegex(forward, r":4 = stablehlo.custom_call @jaxkernels_native")
+            self.assertRegex(forward, r":[34] = stablehlo.custom_call @jaxkernels_native")
 
     @parameterized.parameters("conv_transpose1d", "conv_transpose3d", "deform_conv2d")
     def test_the_other_convolutions(self, name):

@@ -29,18 +29,16 @@ def _of_array(array: Any) -> Snapshot:
         copy = array
     elif is_on_host(array):
         # A view keeps the memory from being freed or donated, and costs none of its own.
-        return functools.partial(_as_array, np.asarray(array))
+        return functools.partial(_or_its_memory, array, np.asarray(array))
     else:
         with jax.core.eval_context():
             copy = jnp.copy(array)
     return lambda: copy
 
 
-def _as_array(view: Any) -> Any:
+def _or_its_memory(array: jax.Array, view: Any) -> Any:
     with jax.core.eval_context():
-        return jax.device_put(
-            view, jax.devices("cpu")[0] if jax.default_backend() != "cpu" else None
-        )
+        return jax.device_put(view) if array.is_deleted() else array
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:

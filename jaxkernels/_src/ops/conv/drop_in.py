@@ -83,11 +83,11 @@ def _on_cpu(call: Call, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     spatial = range(2, lhs.ndim)
     image_order = (0, 1, *spatial) if channels_first else (0, *spatial, 1)
     x = lhs.transpose([numbers.lhs_spec[axis] for axis in image_order])
-    weight = rhs.transpose(numbers.rhs_spec)
+    weight, weight_order = rhs, numbers.rhs_spec
     if _is_transposed(call):
-        weight = _transposed_weight(weight, spec.groups)
-    if not channels_first:
-        weight = weight.transpose(*spatial, 1, 0)
+        weight, weight_order = _transposed_weight(rhs.transpose(weight_order), spec.groups), range(rhs.ndim)
+    layout = range(rhs.ndim) if channels_first else (*spatial, 1, 0)
+    weight = weight.transpose([weight_order[axis] for axis in layout])
     result = "input" if _is_transposed(call) else "output"
     product = primitives.Product(_NAME, None, spec, result, dtype)
     y = product.run(x.astype(dtype), weight.astype(dtype))

@@ -70,7 +70,9 @@ def _worst(channels: statistics.Statistics) -> list[Value]:
     for vector in channels.vectors():
         *sizes, highest, lowest, fraction = channels.read(vector)
         largest = maximum(highest, lowest)
-        peak = (sizes[0] / largest).sqrt().sqrt() * (largest / sizes[-1])
+        # An input's outlier may meet a cotangent of 0, so it does not count towards its window.
+        size = maximum(sizes[1] - largest, 0.0) if len(sizes) > 1 else sizes[0]
+        peak = (sizes[0] / largest).sqrt().sqrt() * (largest / size)
         kinds = (highest.equals(0.0) | lowest.equals(0.0), fraction.equals(0.0))
         found = [where(peak < math.inf, peak, math.inf), *(k.cast("uitofp", F32) for k in kinds)]
         for total, value in zip(worst, found, strict=True):
