@@ -1,27 +1,52 @@
-"""Turns LLVM IR into machine code for this processor, and loads it."""
+"""Turns LLVM IR into machine code for this processor, and loads it.
 
-import functools
-import threading
+LLVM is large, so each function imports it, and a program without kernels never does.
+"""
 
-from llvmlite import binding
+import struct
+from typing import Any
 
 from jaxkernels._src.native import target
 
-_lock = threading.Lock()
+# IR as text changes between LLVM's major versions, and LLVM aborts on some that it does not expect.
+_LLVM = 22
+_ELF_ALLOCATED, _ELF_EXECUTABLE = 2, 4
 
 
-def _machine() -> binding.TargetMachine:
+def check() -> None:
+    """Raises an error unless this llvmlite can compile our IR, and the result may run."""
+    from llvmlite import binding
+
+    if (major := binding.llvm_version_info[0]) != _LLVM:
+        raise RuntimeError(f"it has LLVM {major}, and the kernels are written for LLVM {_LLVM}")
+    binding.check_jit_execution()
+
+
+def identity() -> tuple[Any, ...]:
+    """All that `object_code` depends on, but for its argument and our source."""
+    import llvmlite
+    from llvmlite import binding
+
+    processor = binding.get_default_triple(), binding.get_host_cpu_name(), target.instructions()
+    return llvmlite.__version__, binding.llvm_version_info, processor
+
+
+def _machine() -> Any:
+    from llvmlite import binding
+
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    features = target.features().flatten()
+    features = [f"{'+' if has else '-'}{name}" for name, has in sorted(target.features().items())]
     if target.features().get("avx512f"):
-        features += ",-prefer-256-bit"
+        features.append("-prefer-256-bit")
     return binding.Target.from_default_triple().create_target_machine(
-        binding.get_host_cpu_name(), features, opt=2, jit=True
+        binding.get_host_cpu_name(), ",".join(features), opt=2, jit=True
     )
 
 
-def _optimised(text: str, machine: binding.TargetMachine) -> binding.ModuleRef:
+def _optimised(text: str, machine: Any) -> Any:
+    from llvmlite import binding
+
     # A context of its own is freed with the module; the global one keeps every constant.
     module = binding.parse_assembly(text, binding.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -43,17 +68,40 @@ def object_code(text: str) -> bytes:
     return code
 
 
-@functools.cache
-def _engine() -> binding.ExecutionEngine:
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
+def _constants_as_code(code: bytes) -> bytes:
+    """Marks every loaded section of an ELF object as executable.
+
+    Linux allows a process about 65,000 memory maps, and joins neighbours with equal permissions.
+    So kernels share maps, where each would otherwise take two.
+    """
+    if not code.startswith(b"\x7fELF"):
+        return code
+    marked = bytearray(code)
+    first, size, count = struct.unpack_from("=40xQ10xHH", code)
+    for flags_at in range(first + 8, first + size * count, size):
+        (flags,) = struct.unpack_from("=Q", code, flags_at)
+        if flags & _ELF_ALLOCATED:
+            struct.pack_into("=Q", marked, flags_at, flags | _ELF_EXECUTABLE)
+    return bytes(marked)
 
 
-def load(code: bytes, symbol: str) -> int:
-    """The address of a function of `code`, which stays in memory for good."""
-    with _lock:
-        _engine().add_object_file(binding.ObjectFileRef.from_data(code))
-        _engine().finalize_object()
-        address: int = _engine().get_function_address(symbol)
-    if not address:
-        raise ValueError(f"the machine code has no function {symbol}")
-    return address
+class Library:
+    """Loaded machine code, which stays in memory as long as this object does."""
+
+    def __init__(self, code: bytes, **imported_addresses: int) -> None:
+        from llvmlite import binding
+
+        for name, address in imported_addresses.items():
+            binding.add_symbol(name, address)
+        # An engine frees its code all at once. It needs a module only to be created.
+        empty = binding.parse_assembly("")
+        self._engine = binding.create_mcjit_compiler(empty, _machine())
+        self._engine.remove_module(empty)
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(_constants_as_code(code)))
+        self._engine.finalize_object()
+
+    def address(self, function: str) -> int:
+        address: int = self._engine.get_function_address(function)
+        if not address:
+            raise ValueError(f"the machine code has no function {function}")
+        return address

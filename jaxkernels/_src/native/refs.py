@@ -143,16 +143,12 @@ class Ref:
         for lane in range(width) if self.bounds else ():
             self.shift(offsets[lane])._check(1)
         suffix = {F16: "f16", F32: "f32"}.get(stored, stored)
-        raw = values.call(
-            f"llvm.masked.gather.v{width}{suffix}.v{width}p0",
-            stored,
-            moved(self.pointer, offsets, stored),
-            constant(I32, self.dtype.itemsize),
-            constant(I1, 1, width),
-            Value("zeroinitializer", stored, width),
-            width=width,
-        )
-        return self._widened(raw)
+        name, kind = f"llvm.masked.gather.v{width}{suffix}.v{width}p0", shaped(stored, width)
+        pointers, mask = moved(self.pointer, offsets, stored), constant(I1, 1, width)
+        ir.current().module.declare(name, kind, [pointers.type, mask.type, kind])
+        aligned = f"{pointers.type} align {self.dtype.itemsize} {pointers.name}"
+        raw = ir.current().run(f"call {kind} @{name}({aligned}, {mask}, {kind} zeroinitializer)")
+        return self._widened(Value(raw, stored, width))
 
     def _widened(self, raw: Value) -> Value:
         if self.dtype == jnp.bfloat16:

@@ -1,36 +1,32 @@
-"""The compiled handler, which finds a call's kernel and runs its tasks on XLA's threads.
+"""The compiled handler, which runs a kernel's tasks on XLA's threads, without Python.
 
 The calling thread works too, and threads take tasks in order from one counter. So a call ends even
 if no helper ever starts, and a task waits only for tasks that are already running.
 """
 
-import base64
 import ctypes
-import functools
-import hashlib
 import sys
-import threading
-import zlib
-from ctypes import c_int64, c_void_p
+from ctypes import c_int64
 from typing import Any
 
-from jaxkernels._src.native import abi, compiler, entry, ir, values
+from jaxkernels._src.native import abi, ir, values
 from jaxkernels._src.native.control import Variable, ceil_div, finish, loop, repeat_while, when
 from jaxkernels._src.native.ir import I32, I64, POINTER, VOID
 from jaxkernels._src.native.values import Index, Value, index
 
 # A kernel's function, of a task, a worker, the count of ended tasks, and the buffers.
 ENTRY = "kernel_entry"
+# The functions of `source`, and the one that it needs, which takes a frame and room for an error.
+HANDLER, DROP, PYTHON = "handler", "drop", "jaxkernels_python_handler"
+# Under this number, XLA knows a `Site`.
+SITE_TYPE = int.from_bytes(b"jaxkerns")
 _WORD = 8
-_BUCKETS = 1 << 10
-_OUT_OF_BOUNDS = ctypes.create_string_buffer(b"a jaxkernels kernel went outside one of its arrays")
-_OUT_OF_MEMORY = ctypes.create_string_buffer(b"no memory is left to start a jaxkernels kernel")
 
 
-class _Loaded(ctypes.Structure):
-    """A link in the hash table of kernels."""
+class Site(ctypes.Structure):
+    """One call in one executable, which holds it as that call's state."""
 
-    _fields_ = (("key", c_int64), ("function", c_void_p), ("next", c_void_p))
+    _fields_ = tuple((name, c_int64) for name in ("function", "tasks", "workers", "is_dropped"))
 
 
 class _Job(ctypes.Structure):
@@ -40,28 +36,6 @@ class _Job(ctypes.Structure):
         (name, c_int64)
         for name in ("function", "tasks", "taken", "done", "failed", "workers", "owners")
     )
-
-
-_buckets = (c_void_p * _BUCKETS)()
-_loaded: dict[int, _Loaded] = {}
-_lock = threading.Lock()
-
-
-def build(text: str) -> tuple[int, bytes]:
-    """Compiles and loads a kernel. Returns the `key` and `code` attributes of its calls."""
-    key = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1
-    code = base64.b64encode(zlib.compress(compiler.object_code(text.replace(ENTRY, f"k{key}"))))
-    load(key, code)
-    return key, code
-
-
-def load(key: int, code: bytes) -> None:
-    with _lock:
-        _install_handler()
-        if key not in _loaded:
-            function = compiler.load(zlib.decompress(base64.b64decode(code)), f"k{key}")
-            _loaded[key] = _Loaded(key, function, _buckets[key % _BUCKETS])
-            _buckets[key % _BUCKETS] = ctypes.addressof(_loaded[key])
 
 
 def acquire(pointer: Value) -> Value:
@@ -104,19 +78,26 @@ def _stack(size: int) -> Value:
     return Value(ir.current().allocate(I64, ceil_div(size, _WORD)), POINTER).cast("ptrtoint", I64)
 
 
-def _ask_xla(frame: Value, function: Any, request: Any, **fields: Index) -> Value:
+def _request(structure: Any, **fields: Index) -> Value:
+    """A structure on the stack. A narrow field is written with the padding that follows it."""
+    size = ctypes.sizeof(structure)
+    address = _stack(size)
+    for name, value in dict(fields, struct_size=size, extension_start=0).items():
+        _write(address, getattr(structure, name), value)
+    return address
+
+
+def _ask_xla(frame: Value, function: Any, request: Value) -> Value:
     """Calls a function of XLA's interface, and returns its error or 0."""
-    address = _stack(ctypes.sizeof(request))
-    for name, value in dict(fields, struct_size=ctypes.sizeof(request), extension_start=0).items():
-        _write(address, getattr(request, name), value)
-    return _call(_read(_read(frame, abi.CallFrame.api), function), address)
+    return _call(_read(_read(frame, abi.CallFrame.api), function), request)
 
 
-def _succeeds(frame: Value, function: Any, request: Any, **fields: Index) -> Value:
+def _succeeds(frame: Value, function: Any, structure: Any, **fields: Index) -> Value:
     """For requests to the thread pool, which a call can do without."""
-    error = _ask_xla(frame, function, request, ctx=_read(frame, abi.CallFrame.ctx), **fields)
+    request = _request(structure, ctx=_read(frame, abi.CallFrame.ctx), **fields)
+    error = _ask_xla(frame, function, request)
     with when(~error.equals(0)):
-        _ask_xla(frame, abi.Api.XLA_FFI_Error_Destroy, abi.DestroyError, error=error)
+        _ask_xla(frame, abi.Api.XLA_FFI_Error_Destroy, _request(abi.DestroyError, error=error))
     return error.equals(0)
 
 
@@ -136,40 +117,47 @@ def _release(job: Value) -> None:
         values.call("free", VOID, _pointer(job))
 
 
-def _attribute(frame: Value, name: str) -> Value:
-    attributes = _read(frame + abi.CallFrame.attrs.offset, abi.Attrs.attrs)
-    scalar = _read(attributes + entry.ATTRIBUTES.index(name) * _WORD)
-    return _read(_read(scalar, abi.Scalar.value))
+def _constant(data: bytes) -> Value:
+    return Value(ir.current().module.constant(data, _WORD), POINTER).cast("ptrtoint", I64)
 
 
-def _find_kernel(frame: Value) -> Value:
-    """The kernel's function. Where there is none, Python handles the call instead."""
-    python = ctypes.cast(entry.python_handler, c_void_p).value or 0
+def _leave_to_python(frame: Value) -> None:
+    """Python returns nothing when Ctrl-C stops it, so it writes over an impossible error."""
+    error, no_answer = _stack(_WORD), 1
+    _write(error, None, no_answer)
+    values.call(PYTHON, VOID, frame, error)
+    with when(_read(error).equals(no_answer)):
+        finish(_fail(frame, "interrupted while loading a jaxkernels kernel"))
+    finish(_read(error))
+
+
+def _site(frame: Value) -> Value:
+    """For a frame that runs a kernel. Any other ends here."""
     extension = _read(frame, abi.CallFrame.extension_start)
     with when(~extension.equals(0)):
         kind = _read(extension, abi.ExtensionBase.type, I32)
         with when(kind.equals(abi.METADATA_EXTENSION)):
-            finish(_call(python, frame))
-    key = _attribute(frame, "key")
-    link = Variable(acquire(_pointer(key % _BUCKETS * _WORD + ctypes.addressof(_buckets))))
+            _leave_to_python(frame)
+    with when(~_read(frame, abi.CallFrame.stage, I32).equals(abi.EXECUTE)):
+        _leave_to_python(frame)
+    request = _request(
+        abi.GetState,
+        ctx=_read(frame, abi.CallFrame.ctx),
+        stage=abi.INSTANTIATE,
+        type_id=_constant(bytes(c_int64(SITE_TYPE))),
+    )
+    error = _ask_xla(frame, abi.Api.XLA_FFI_State_Get, request)
+    finish(error, only_if=~error.equals(0))
+    return _read(request, abi.GetState.state)
 
-    def holds_another() -> Value:
-        with when(link.value.equals(0)):
-            finish(_call(python, frame))
-        return ~_read(link.value, _Loaded.key).equals(key)
 
-    for _ in repeat_while(holds_another):
-        link.value = _read(link.value, _Loaded.next)
-    return _read(link.value, _Loaded.function)
-
-
-def _new_job(frame: Value, function: Value) -> Value:
+def _new_job(frame: Value, site: Value) -> Value:
     args, rets = frame + abi.CallFrame.args.offset, frame + abi.CallFrame.rets.offset
     inputs, outputs = _read(args, abi.Args.size), _read(rets, abi.Rets.size)
     size = (inputs + outputs) * _WORD + ctypes.sizeof(_Job)
     job = values.call("calloc", POINTER, index(1), size).cast("ptrtoint", I64)
     with when(job.equals(0)):
-        finish(_fail(frame, _OUT_OF_MEMORY))
+        finish(_fail(frame, "no memory is left to start a jaxkernels kernel"))
     for first, count, buffers in (
         (index(0), inputs, _read(args, abi.Args.args)),
         (inputs, outputs, _read(rets, abi.Rets.rets)),
@@ -177,25 +165,26 @@ def _new_job(frame: Value, function: Value) -> Value:
         for i in loop(count):
             data = _read(_read(buffers + i * _WORD), abi.Buffer.data)
             _write(job + ctypes.sizeof(_Job) + (first + i) * _WORD, None, data)
-    _write(job, _Job.function, function)
-    _write(job, _Job.tasks, _attribute(frame, "tasks"))
+    _write(job, _Job.function, _read(site, Site.function))
+    _write(job, _Job.tasks, _read(site, Site.tasks))
     _write(job, _Job.owners, 1)
     return job
 
 
-def _fail(frame: Value, message: Any) -> Value:
-    fields = {"message": ctypes.addressof(message), "errc": abi.INTERNAL_ERROR}
-    return _ask_xla(frame, abi.Api.XLA_FFI_Error_Create, abi.CreateError, **fields)
+def _fail(frame: Value, message: str) -> Value:
+    text = _constant(f"{message}\0".encode())
+    request = _request(abi.CreateError, message=text, errc=abi.INTERNAL_ERROR)
+    return _ask_xla(frame, abi.Api.XLA_FFI_Error_Create, request)
 
 
-def _start_helpers(frame: Value, job: Value) -> None:
+def _start_helpers(frame: Value, site: Value, job: Value) -> None:
     threads = _stack(_WORD)
     with when(
         _succeeds(
             frame, abi.Api.XLA_FFI_ThreadPool_NumThreads, abi.CountThreads, num_threads=threads
         )
     ):
-        for _ in loop(1, values.minimum(_read(threads), _attribute(frame, "workers"))):
+        for _ in loop(1, values.minimum(_read(threads), _read(site, Site.workers))):
             _increase(job, _Job.owners)
             task = Value("@helper", POINTER).cast("ptrtoint", I64)
             schedule = abi.Api.XLA_FFI_ThreadPool_Schedule
@@ -203,23 +192,28 @@ def _start_helpers(frame: Value, job: Value) -> None:
                 _increase(job, _Job.owners, -1)
 
 
-@functools.cache
-def _install_handler() -> None:
+def source() -> str:
+    """The handler's IR. It holds no address, so its machine code suits any process."""
     module = ir.Module()
+    with module.define(DROP, VOID, [I64], exported=True) as (argument,):
+        flag = _pointer(Value(argument, I64), Site.is_dropped)
+        ir.current().append(f"store atomic i64 1, {flag} release, align {_WORD}")
+        ir.current().append("ret void")
     with module.define("helper", VOID, [I64], exported=False) as (argument,):
         _work(Value(argument, I64))
         _release(Value(argument, I64))
         ir.current().append("ret void")
-    with module.define("handler", I64, [I64], exported=True) as (argument,):
+    with module.define(HANDLER, I64, [I64], exported=True) as (argument,):
         frame = Value(argument, I64)
-        job = _new_job(frame, _find_kernel(frame))
-        _start_helpers(frame, job)
+        site = _site(frame)
+        job = _new_job(frame, site)
+        _start_helpers(frame, site, job)
         _work(job)
         for _ in repeat_while(lambda: acquire(_pointer(job, _Job.done)) < _read(job, _Job.tasks)):
             yield_thread()
         failed = _read(job, _Job.failed)
         _release(job)
         with when(failed > 0):
-            finish(_fail(frame, _OUT_OF_BOUNDS))
+            finish(_fail(frame, "a jaxkernels kernel went outside one of its arrays"))
         finish(0)
-    entry.install(compiler.load(compiler.object_code(str(module)), "handler"))
+    return str(module)
