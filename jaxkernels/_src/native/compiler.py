@@ -3,13 +3,16 @@
 LLVM is large, so each function imports it, and a program without kernels never does.
 """
 
+import functools
 import struct
+import threading
 from typing import Any
 
 from jaxkernels._src.native import target
 
 # IR as text changes between LLVM's major versions, and LLVM aborts on some that it does not expect.
 _LLVM = 22
+_RUNS_OF_A_BUILDER = 128
 _ELF_ALLOCATED, _ELF_EXECUTABLE = 2, 4
 
 
@@ -44,12 +47,11 @@ def _machine() -> Any:
     )
 
 
-def _optimised(text: str, machine: Any) -> Any:
+@functools.cache
+def _passes() -> Any:
+    """Made once, since llvmlite never frees a pass manager."""
     from llvmlite import binding
 
-    # A context of its own is freed with the module; the global one keeps every constant.
-    module = binding.parse_assembly(text, binding.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     # Kernels are unrolled and vectorised as they are written. LLVM's -O1 pipeline made them no
     # faster than these passes do, and took six times as long.
     passes = binding.ModulePassManager()
@@ -58,13 +60,40 @@ def _optimised(text: str, machine: Any) -> Any:
     passes.add_instruction_combine_pass()
     passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
-    return module
+    return passes
+
+
+class _Tools(threading.local):
+    """llvmlite leaks 1.5 KB with each pass builder, so one serves many runs.
+
+    Each run leaves a callback in it, which slows later runs and points into the thread's stack.
+    """
+
+    runs = 0
+
+    def take(self) -> tuple[Any, Any]:
+        """A target machine and its pass builder."""
+        from llvmlite import binding
+
+        if self.runs % _RUNS_OF_A_BUILDER == 0:
+            machine = _machine()
+            self._pair = machine, binding.create_pass_builder(machine, binding.PipelineTuningOptions())
+        self.runs += 1
+        return self._pair
+
+
+_tools = _Tools()
 
 
 def object_code(text: str) -> bytes:
-    machine = _machine()
-    code: bytes = machine.emit_object(_optimised(text, machine))
+    from llvmlite import binding
+
+    machine, builder = _tools.take()
+    # A context of its own is freed with the module; the global one keeps every constant.
+    module = binding.parse_assembly(text, binding.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    _passes().run(module, builder)
+    code: bytes = machine.emit_object(module)
     return code
 
 
