@@ -54,11 +54,14 @@ def _tests(scratch: pathlib.Path, deadline: float, target: Target) -> dict[str, 
     # One line a test, so that a run that is stopped still tells which ones passed.
     command += ["-vv", "--tb=short", "-W", "ignore::DeprecationWarning"]
     # Processes can share a GPU, but not a TPU.
-    if importlib.util.find_spec("xdist") and target == Target("gpu"):
-        command += ["-n", str(min(os.cpu_count() or 1, 12))]
+    if importlib.util.find_spec("xdist") and target.platform == "gpu":
+        command += ["-p", "xdist.plugin", "-n", str(min(os.cpu_count() or 1, 12))]
+    # Warnings are errors, and a plugin that the machine happens to have may give one as it starts,
+    # as pytest-benchmark does beside xdist.
+    environment = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     log = scratch / "tests.log"
     with log.open("w") as output:
-        status = supervise(command, {}, deadline, output=output)
+        status = supervise(command, environment, deadline, output=output)
     text = log.read_text()
     passed = text.count("PASSED")
     if status == "finished" and not passed:

@@ -1,16 +1,9 @@
 """The layer that writes and runs native kernels, and the choice between a kernel and XLA."""
 
 import concurrent.futures
-import ctypes
 import dataclasses
 import functools
-import os
-import pathlib
 import re
-import subprocess
-import sys
-import tempfile
-import textwrap
 from collections.abc import Callable
 
 import forms
@@ -19,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 import support
 from absl.testing import absltest, parameterized
+from llvmlite import binding
 from native_support import kernels, kernels_of
 
 import jaxkernels as jk
-from jaxkernels._src.native import abi, kernel, primitive, target, values
+from jaxkernels._src.native import kernel, primitive, target, values
 from jaxkernels._src.native.control import loop
 
 _test_p = primitive.define("test_kernel")
@@ -41,45 +35,6 @@ class _Kernel:
 def _run(write, shape, dtype, *arrays):
     operation = _Kernel(write, jax.ShapeDtypeStruct(shape, dtype))
     return np.asarray(_test_p.bind(*arrays, operation=operation, depth=0)[0])
-
-
-class AbiTest(absltest.TestCase):
-    def setUp(self):
-        super().setUp()
-        text = (pathlib.Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text()
-        self.header = re.sub(r"//.*", "", text)
-        # Later headers have other names for these.
-        for later, first in {
-            "InternalExtension": "Extension_Base",
-            "Error_GetDetails": "Error_GetMessage",
-            "InvokeContext": "ExecutionContext",
-        }.items():
-            self.header = self.header.replace(later, first)
-
-    def test_structures_start_as_those_of_the_header(self):
-        known = [value for value in vars(abi).values() if isinstance(value, type(ctypes.Structure))]
-        self.assertGreater(len(known), 10)
-        for structure in known:
-            body = re.search(rf"struct {structure.__name__} {{(.*?)}}", self.header, re.S)[1]
-            body = re.sub(r"_XLA_FFI_API_STRUCT_FIELD\((\w+)\)", r"void* \1", body)
-            declared = [re.fullmatch(r"(.*?)(\w+)", line.strip(), re.S) for line in body.split(";")]
-            for (name, kind), field in zip(structure._fields_, declared, strict=False):
-                with self.subTest(f"{structure.__name__}.{name}"):
-                    self.assertEqual(name, field[2])
-                    if issubclass(kind, ctypes.Structure):
-                        self.assertEqual(kind.__name__, field[1].strip())
-                    else:
-                        is_wide = re.search(r"\*|size_t|int64_t", field[1])
-                        self.assertEqual(ctypes.sizeof(kind), 8 if is_wide else 4)
-
-    def test_constants_are_those_of_the_header(self):
-        def number(name):
-            return int(re.search(rf"{name}\s+=?\s*(\d+)", self.header)[1])
-
-        self.assertEqual(abi.METADATA_EXTENSION, number("XLA_FFI_Extension_Metadata"))
-        self.assertEqual(abi.INTERNAL_ERROR, number("XLA_FFI_Error_Code_INTERNAL"))
-        self.assertEqual(abi.VERSION[0], number("XLA_FFI_API_MAJOR"))
-        self.assertLessEqual(abi.VERSION[1], number("XLA_FFI_API_MINOR"))
 
 
 class WritingTest(support.TestCase):
@@ -122,6 +77,20 @@ class WritingTest(support.TestCase):
             expected = x.astype(every.dtype).astype(np.float32)
         np.testing.assert_array_equal(_run(copy, exact.shape, np.float32, every), exact)
         np.testing.assert_array_equal(_run(copy, x.shape, dtype, x).astype(np.float32), expected)
+
+    def test_llvm_takes_a_gather_as_it_is_written(self):
+        def write(x, y):
+            for _ in kernel.parallel(1):
+                y.store(x.gather(values.iota(8) * 2))
+
+        arrays = [jax.ShapeDtypeStruct((size,), np.float32) for size in (16, 8)]
+        written = kernel.write(write, arrays, 0, target.current()).text
+        # LLVM rewrites an outdated signature as it reads it, for as long as it still knows it.
+        declared, read = (
+            re.search(r"declare .*gather.*?\)", text)[0]
+            for text in (written, str(binding.parse_assembly(written)))
+        )
+        self.assertEqual(declared, read)
 
     def test_a_stage_sees_all_of_the_one_before(self):
         def write(x, y):
@@ -221,66 +190,6 @@ class ChoiceTest(support.TestCase):
 
         with concurrent.futures.ThreadPoolExecutor(8) as pool:
             self.assertLen({bits(0), *pool.map(bits, range(32))}, 1)
-
-
-_PROLOGUE = """
-import hashlib, os, pickle, sys
-import jax, numpy as np
-import jaxkernels as jk
-from jax.experimental import serialize_executable
-
-folder = sys.argv[1]
-jax.config.update("jax_compilation_cache_dir", folder)
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-rng = np.random.default_rng(0)
-x, weight = (rng.standard_normal(s, np.float32) for s in [(4, 24, 24, 32), (3, 3, 32, 32)])
-step = jax.jit(jax.grad(lambda weight, x: (jk.conv2d(x, weight, padding=1) ** 2).sum()))
-def show(y):
-    print(hashlib.sha256(np.asarray(y)).hexdigest())
-"""
-
-
-@absltest.skipUnless(target.is_tested(), "Here, None does not choose the native kernels.")
-class ProcessTest(absltest.TestCase):
-    def run_script(self, folder, script, **environment):
-        command = [sys.executable, "-c", _PROLOGUE + textwrap.dedent(script), folder]
-        environment = os.environ | {"JAX_PLATFORMS": "cpu"} | environment
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-        self.assertEqual(done.returncode, 0, done.stderr)
-        return done.stdout.split()
-
-    def test_a_stored_program_runs_in_another_process_on_any_number_of_threads(self):
-        folder = self.enter_context(tempfile.TemporaryDirectory())
-        store = """
-            compiled = step.lower(weight, x).compile()
-            assert "jaxkernels_native" in compiled.as_text()
-            with open(f"{folder}/step", "wb") as file:
-                pickle.dump(serialize_executable.serialize(compiled), file)
-            show(compiled(weight, x))
-        """
-        load = """
-            assert "llvmlite" not in sys.modules
-            with open(f"{folder}/step", "rb") as file:
-                show(serialize_executable.deserialize_and_load(*pickle.load(file))(weight, x))
-            events = []
-            jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-            show(step(weight, x))
-            assert "/jax/compilation_cache/cache_hits" in events
-        """
-        (expected,) = self.run_script(folder, store)
-        # XLA sizes its pool by this variable.
-        for threads in ("1", "13"):
-            self.assertEqual(self.run_script(folder, load, NPROC=threads), [expected] * 2)
-
-    def test_the_environment_changes_what_none_prefers(self):
-        folder = self.enter_context(tempfile.TemporaryDirectory())
-        script = """
-            for images in (x, x[:1, :2, :2]):
-                print("jaxkernels_native" in step.lower(weight, images).as_text())
-        """
-        for name, expected in (("xla", "False"), ("native", "True")):
-            found = self.run_script(folder, script, JAXKERNELS_IMPLEMENTATION=name)
-            self.assertEqual(found, [expected] * 2)
 
 
 if __name__ == "__main__":

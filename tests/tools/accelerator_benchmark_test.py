@@ -1,5 +1,6 @@
 """`python -m benchmarks.accelerator` must survive its contestants, and must not trust them."""
 
+import os
 import pathlib
 import sys
 import tempfile
@@ -9,7 +10,7 @@ from unittest import mock
 import numpy as np
 from absl.testing import absltest
 
-from benchmarks.accelerator import entry, report, stages, worker
+from benchmarks.accelerator import entry, report, stages, target, worker
 
 
 def _entry(name, call):
@@ -50,6 +51,23 @@ class BenchmarkTest(absltest.TestCase):
             status = stages.supervise(sleep, {}, start + 100, journal=self.scratch / "journal")
         self.assertEqual(status, "hung")
         self.assertLess(time.monotonic() - start, 60)
+
+    def test_the_tests_run_whatever_plugins_pytest_has(self):
+        # An installed plugin that warns as it starts, as pytest-benchmark does beside xdist.
+        metadata = self.scratch / "noisy-1.dist-info"
+        metadata.mkdir()
+        (metadata / "METADATA").write_text("Name: noisy\nVersion: 1\n")
+        (metadata / "entry_points.txt").write_text("[pytest11]\nnoisy = noisy\n")
+        (self.scratch / "noisy.py").write_text(
+            "import warnings\ndef pytest_configure():\n    warnings.warn('disabled')\n"
+        )
+        path = os.pathsep.join([str(self.scratch), *sys.path])
+        with (
+            mock.patch.dict(os.environ, PYTHONPATH=path, JAX_PLATFORMS="cpu"),
+            mock.patch.object(os, "cpu_count", lambda: 1),
+        ):
+            _, outcome = next(stages.run_all(self.scratch, 3000, target.Target("gpu", True)))
+        self.assertEqual(outcome["status"], "finished", outcome["log"])
 
     def test_overlapping_work_counts_once(self):
         self.assertEqual(entry.busy([(7, 9), (0, 4), (1, 2), (3, 5)]), 7)

@@ -79,7 +79,10 @@ Api = _extensible(
     "Api",
     api_version=ApiVersion,
     **{_UNUSED: c_void_p},
-    **{f"XLA_FFI_{name}" if name else f"{_UNUSED}{i}": c_void_p for i, name in enumerate(_FUNCTIONS)},
+    **{
+        f"XLA_FFI_{name}" if name else f"{_UNUSED}{i}": c_void_p
+        for i, name in enumerate(_FUNCTIONS)
+    },
 )
 
 

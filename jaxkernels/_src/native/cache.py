@@ -67,7 +67,11 @@ def _described(value: Any) -> Any:
     kind = type(value)
     is_ours = kind.__module__.startswith("jaxkernels.")
     parts: Any
-    if kind in _SCALARS or isinstance(value, np.dtype) or (is_ours and isinstance(value, enum.Enum)):
+    if (
+        kind in _SCALARS
+        or isinstance(value, np.dtype)
+        or (is_ours and isinstance(value, enum.Enum))
+    ):
         return repr(value)
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         parts = value.shape, value.dtype, value.tobytes()

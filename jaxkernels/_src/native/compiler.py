@@ -77,7 +77,10 @@ class _Tools(threading.local):
 
         if self.runs % _RUNS_OF_A_BUILDER == 0:
             machine = _machine()
-            self._pair = machine, binding.create_pass_builder(machine, binding.PipelineTuningOptions())
+            self._pair = (
+                machine,
+                binding.create_pass_builder(machine, binding.PipelineTuningOptions()),
+            )
         self.runs += 1
         return self._pair
 

@@ -1,0 +1,252 @@
+"""Native kernels never take their process down: on import, when stored, over time, or at exit."""
+
+import gc
+import json
+import pathlib
+import platform
+import re
+import sys
+from unittest import mock
+
+import forms
+import jax
+import native_process
+import numpy as np
+import support
+from absl.testing import absltest, parameterized
+from jax.experimental import serialize_executable
+
+import jaxkernels as jk
+from jaxkernels._src.native import abi
+
+_HEADER = "xla/ffi/api/c_api.h"
+
+_XLA_AND_ONE_WARNING = """
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert not is_native(layer, weight, x) and not is_native(layer, weight, x[:3])
+    (warning,) = caught
+    print(warning.message)
+    try:
+        jax.jit(lambda x: jk.conv2d(x, weight, implementation="native")).lower(x)
+    except NotImplementedError as error:
+        print(error)
+"""
+_RUNS = """
+    expected = jax.lax.conv_general_dilated(
+        x, weight, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+    np.testing.assert_allclose(layer(weight, x), expected, atol=1e-2)
+"""
+
+
+class ImportTest(native_process.TestCase):
+    def assert_gives_way(self, reason, before_import, then=_RUNS):
+        output = " ".join(self.run_script(_XLA_AND_ONE_WARNING + then, before_import))
+        self.assertRegex(output, f"XLA's slower forms.*{reason}.*'native'.*{reason}")
+
+    def test_kernels_run_without_memfd_create(self):
+        script = "\n    assert is_native(layer, weight, x)" + _RUNS
+        self.run_script(script, "vars(os).pop('memfd_create', None)")
+
+    def test_executable_memory_is_denied(self):
+        # Linux's PR_SET_MDWE, as systemd's MemoryDenyWriteExecute sets it. XLA cannot run on the
+        # CPU there either, so the program is only lowered.
+        deny = (
+            "import ctypes; failed = ctypes.CDLL(None).prctl(65, *map(ctypes.c_long, (1, 0, 0, 0)))"
+        )
+        if self.run_script("print(failed)", deny) != ["0"]:
+            self.skipTest("Needs Linux 6.3 or later.")
+        self.assert_gives_way("executable", deny, then="")
+
+    def test_an_unknown_jaxlib(self):
+        script = f"""
+            text = pathlib.Path(jax.ffi.include_dir(), "{_HEADER}").read_text()
+            (folder / "{_HEADER}").parent.mkdir(parents=True)
+            (folder / "{_HEADER}").write_text(text.replace("API_MAJOR 0", "API_MAJOR 1"))
+            jax.ffi.include_dir = lambda: str(folder)
+            jax.ffi.register_ffi_target = mock.Mock(side_effect=AssertionError("registered"))
+        """
+        self.assert_gives_way("this jaxlib", script)
+
+    @parameterized.parameters(
+        ("LLVM 99", "import llvmlite.binding; llvmlite.binding.llvm_version_info = (99, 0, 0)"),
+        ("ModulePassManager", "import llvmlite.binding; del llvmlite.binding.ModulePassManager"),
+        ("llvmlite", "sys.modules['llvmlite'] = None"),
+    )
+    def test_an_unknown_llvmlite(self, reason, change):
+        self.assert_gives_way(reason, change)
+
+    def test_the_environment_changes_what_none_prefers(self):
+        script = "print(is_native(layer, weight, x), is_native(layer, weight, x[:1, :2, :2]))"
+        for name, expected in (("xla", "False"), ("native", "True")):
+            found = self.run_script(script, JAXKERNELS_IMPLEMENTATION=name)
+            self.assertEqual(found, [expected] * 2)
+
+    def test_no_module_that_writes_kernels_imports_llvm(self):
+        self.run_script("""
+            from jaxkernels._src.native import copies, kernel, launch
+            assert "llvmlite" not in sys.modules
+        """)
+
+
+class HeaderTest(parameterized.TestCase):
+    def version(self, pattern, replacement):
+        text = pathlib.Path(jax.ffi.include_dir(), _HEADER).read_text()
+        text, count = re.subn(pattern, replacement, text)
+        self.assertGreater(count, 0)
+        with mock.patch.object(pathlib.Path, "read_text", return_value=text):
+            return abi.version.__wrapped__()
+
+    def test_the_handler_claims_the_version_of_a_later_jaxlib(self):
+        self.assertEqual(self.version(r"API_MINOR \d+", "API_MINOR 40"), (0, 40))
+
+    @parameterized.parameters(
+        (r"(int64_t\* dims;)", r"\1 int64_t* strides;"),
+        ("XLA_FFI_Stream_Get", "XLA_FFI_Queue_Get"),
+    )
+    def test_a_change_that_moves_nothing_is_accepted(self, *change):
+        self.assertIsNotNone(self.version(*change))
+
+    @parameterized.parameters(
+        (r"(void\* data;)", r"int64_t offset; \1"),
+        (r"(int64_t\* num_threads;)", r"\1 int64_t pool;"),
+        (r"(void\*\* args;)", r"\1 void** more;"),
+        (r"int64_t size;", "int32_t size;"),
+        (r"_XLA_FFI_API_STRUCT_FIELD\(XLA_FFI_Stream_Get\);", ""),
+        (r"EXECUTE = 3", "EXECUTE = 4"),
+        (r"struct XLA_FFI_CallFrame", "struct XLA_FFI_Frame"),
+    )
+    def test_any_other_is_not(self, *change):
+        self.assertIsNone(self.version(*change))
+
+
+class StoredProgramTest(native_process.TestCase):
+    def test_it_runs_in_another_process_on_any_number_of_threads(self):
+        prologue = """
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+            step = jax.jit(jax.grad(lambda weight, x: (layer(weight, x) ** 2).sum()))
+        """
+        (expected,) = self.run_script("show(store(step, weight, x)(weight, x))", prologue)
+        load = """
+            assert "llvmlite" not in sys.modules
+            show(load()(weight, x))
+        """
+        # XLA sizes its pool by this variable.
+        for threads in ("1", "13"):
+            self.assertEqual(self.run_script(load, NPROC=threads), [expected])
+        from_the_cache = """
+            events = []
+            jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+            show(step(weight, x))
+            assert "/jax/compilation_cache/cache_hits" in events
+        """
+        self.assertEqual(self.run_script(from_the_cache, prologue), [expected])
+
+    @absltest.skipUnless(platform.machine() == "x86_64", "Needs x86-64.")
+    def test_it_needs_only_the_instructions_that_it_may_use(self):
+        expected = self.run_script("show(store(layer, weight, x)(weight, x))")
+        without = """
+            from llvmlite import binding
+            features = binding.get_host_cpu_features()
+            features.update(dict.fromkeys(os.environ["MISSING"].split(), False))
+            binding.get_host_cpu_features = lambda: features
+        """
+        script = """
+            try:
+                show(load()(weight, x))
+            except jax.errors.JaxRuntimeError as error:
+                print(error)
+        """
+        self.assertEqual(self.run_script(script, without, MISSING="sse4a aes sha"), expected)
+        output = " ".join(self.run_script(script, without, MISSING="fma"))
+        self.assertIn("compiled for a processor with fma, which this one lacks", output)
+
+    @absltest.skipUnless(platform.machine() == "x86_64", "Needs x86-64.")
+    def test_a_call_that_the_first_version_stored_still_runs(self):
+        path = pathlib.Path(__file__).parents[1] / "golden/stored_call.json"
+        stored = json.loads(path.read_text())
+        attributes = {
+            name: np.int64(value) if isinstance(value, int) else value
+            for name, value in stored["attributes"].items()
+        }
+        x, weight = support.random((2, 9, 9, 8)), support.random((3, 3, 8, 8), seed=1)
+        results = [x, *(np.empty(size, np.uint8) for size in stored["scratch"])]
+        call = jax.ffi.ffi_call("jaxkernels_native", results)
+        cpu = jax.devices("cpu")[0]
+        with jax.default_device(cpu):
+            compiled = jax.jit(lambda *xs: call(*xs, **attributes)[0]).lower(x, weight).compile()
+            loaded = serialize_executable.deserialize_and_load(
+                *serialize_executable.serialize(compiled), backend="cpu", execution_devices=[cpu]
+            )
+            support.assert_close(loaded(x, weight), jk.reference.conv2d(x, weight, padding=1))
+
+
+class ExitTest(native_process.TestCase):
+    def test_with_kernels_in_flight(self):
+        compiling = """
+            step = store(jax.jit(lambda weight, x: x + jax.nn.silu(layer(weight, x))), weight, x)
+        """
+        loading = "\n            step = load()\n"
+        work = """
+            for _ in range(20):
+                x = step(weight, x)
+        """
+        large = "\n            x = np.resize(x, (8, 112, 112, 32))"
+        for start in (compiling, loading, compiling, loading):
+            self.run_script(large + start + work)
+
+    def test_running_a_loaded_program_calls_no_python(self):
+        self.run_script("store(layer, weight, x)")
+        script = """
+            program, files = load(), set()
+            sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+            jax.block_until_ready(program(weight, x))
+            sys.setprofile(None)
+            assert not any("jaxkernels/_src" in file for file in files), files
+        """
+        # So that the call runs on the thread that is watched.
+        self.run_script(script, JAX_CPU_ENABLE_ASYNC_DISPATCH="0")
+
+
+def _anonymous_code():
+    """The sizes of the maps that hold code which belongs to no file."""
+    maps = (line.split() for line in pathlib.Path("/proc/self/maps").read_text().splitlines())
+    ends = (m[0].split("-") for m in maps if len(m) == 5 and "x" in m[1])
+    return [int(end, 16) - int(start, 16) for start, end in ends]
+
+
+@absltest.skipUnless(sys.platform == "linux", "Reads Linux's list of memory maps.")
+class MemoryTest(support.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(forms.native())
+
+    def _pools(self, sizes):
+        """A program with a kernel for each size, its arguments and its results."""
+        xs = [np.full((1, 2, 4), size, np.float32).repeat(size, 1) for size in sizes]
+        pool = jax.jit(lambda xs: [jk.global_max_pool(x) for x in xs])
+        program = pool.lower(xs).compile()
+        return lambda: np.testing.assert_array_equal([y.max() for y in program(xs)], sizes)
+
+    def test_code_is_freed_with_the_last_program_that_calls_it(self):
+        kept = self._pools(range(1, 11))
+        grown, before = [], sum(_anonymous_code())
+        for first in range(1, 401, 20):
+            self._pools(range(first, first + 20))()
+            gc.collect()
+            grown.append(sum(_anonymous_code()) - before)
+        self.assertLess(min(grown[10:]), 4 * grown[0] + 1)
+        kept()
+
+    def test_kernels_share_memory_maps(self):
+        self._pools([1])()
+        before = len(_anonymous_code())
+        kept = self._pools(range(500, 600))
+        kept()
+        self.assertLess(len(_anonymous_code()) - before, 50)
+
+
+if __name__ == "__main__":
+    absltest.main()
