@@ -24,7 +24,7 @@ class WarmStartTest(native_process.TestCase):
     def test_a_second_process_writes_and_compiles_nothing(self):
         script = """
             show(jax.jit(jax.grad(lambda weight, x: (layer(weight, x) ** 2).sum()))(weight, x))
-            show(jk.max_pool(x, (3, 3)))
+            show(jk.max_pool(x, (3, 3), stride=2))
             show(jk.interpolate(x, size=(31, 17)))
             show(jk.deform_conv2d(x, x[..., :18], weight, padding=1))
             show(jk.grid_sample(x, x[..., :2]))
@@ -47,8 +47,8 @@ class CacheTest(support.TestCase):
         self.x = support.random((2, 12, 12, 8))
         # Only kernels are prepared below, so JAX's own cache does not start in this folder.
         with mock.patch.object(launch, "prepare", wraps=launch.prepare) as prepare:
-            jax.jit(lambda x: jk.max_pool(x, (3, 3))).lower(self.x)
-            jax.jit(lambda x: jk.avg_pool(x, (3, 3))).lower(self.x)
+            jax.jit(lambda x: jk.max_pool(x, (3, 3), stride=2)).lower(self.x)
+            jax.jit(lambda x: jk.avg_pool(x, (3, 3), stride=2)).lower(self.x)
             jax.clear_caches()
         self.call, self.other_call = (call.args for call in prepare.call_args_list)
         self.configure("jax_compilation_cache_dir", str(self.folder))

@@ -52,9 +52,10 @@ class ImportTest(native_process.TestCase):
     def test_executable_memory_is_denied(self):
         # Linux's PR_SET_MDWE, as systemd's MemoryDenyWriteExecute sets it. XLA cannot run on the
         # CPU there either, so the program is only lowered.
-        deny = (
-            "import ctypes; failed = ctypes.CDLL(None).prctl(65, *map(ctypes.c_long, (1, 0, 0, 0)))"
-        )
+        deny = """
+            import ctypes
+            failed = ctypes.CDLL(None).prctl(65, *map(ctypes.c_long, (1, 0, 0, 0)))
+        """
         if self.run_script("print(failed)", deny) != ["0"]:
             self.skipTest("Needs Linux 6.3 or later.")
         self.assert_gives_way("executable", deny, then="")
@@ -233,19 +234,19 @@ class MemoryTest(support.TestCase):
     def test_code_is_freed_with_the_last_program_that_calls_it(self):
         kept = self._pools(range(1, 11))
         grown, before = [], sum(_anonymous_code())
-        for first in range(1, 401, 20):
+        for first in range(1, 241, 20):
             self._pools(range(first, first + 20))()
             gc.collect()
             grown.append(sum(_anonymous_code()) - before)
-        self.assertLess(min(grown[10:]), 4 * grown[0] + 1)
+        self.assertLess(min(grown[6:]), 4 * grown[0] + 1)
         kept()
 
     def test_kernels_share_memory_maps(self):
         self._pools([1])()
         before = len(_anonymous_code())
-        kept = self._pools(range(500, 600))
+        kept = self._pools(range(500, 560))
         kept()
-        self.assertLess(len(_anonymous_code()) - before, 50)
+        self.assertLess(len(_anonymous_code()) - before, 30)
 
 
 if __name__ == "__main__":

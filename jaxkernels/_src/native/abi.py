@@ -22,7 +22,7 @@ _CONSTANTS = {
     "Error_Code_INTERNAL": INTERNAL_ERROR,
 }
 _LATER_NAMES = {"XLA_FFI_InternalExtension": "XLA_FFI_Extension_Base"}
-# A field whose name starts so only holds a place, and may have any name in the header.
+# A field with this in its name only holds a place, and may have any name in the header.
 _UNUSED = "unused"
 
 Handler = ctypes.CFUNCTYPE(c_void_p, c_void_p)
@@ -78,18 +78,15 @@ _FUNCTIONS = (
 Api = _extensible(
     "Api",
     api_version=ApiVersion,
-    **{_UNUSED: c_void_p},
-    **{
-        f"XLA_FFI_{name}" if name else f"{_UNUSED}{i}": c_void_p
-        for i, name in enumerate(_FUNCTIONS)
-    },
+    internal_api=c_void_p,
+    **{f"XLA_FFI_{name or _UNUSED + str(i)}": c_void_p for i, name in enumerate(_FUNCTIONS)},
 )
 
 
 def _is_declared_as(field: tuple[str, Any], declaration: str) -> bool:
     name, kind = field
     *words, declared_name = declaration.replace("*", " * ").split()
-    if name != declared_name and not name.startswith(_UNUSED):
+    if name != declared_name and _UNUSED not in name:
         return False
     if issubclass(kind, ctypes.Structure):
         return words == [kind.__name__]

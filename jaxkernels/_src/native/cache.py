@@ -67,20 +67,18 @@ def _described(value: Any) -> Any:
     kind = type(value)
     is_ours = kind.__module__.startswith("jaxkernels.")
     parts: Any
-    if (
-        kind in _SCALARS
-        or isinstance(value, np.dtype)
-        or (is_ours and isinstance(value, enum.Enum))
-    ):
+    if kind in _SCALARS or isinstance(value, np.dtype):
         return repr(value)
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         parts = value.shape, value.dtype, value.tobytes()
     elif isinstance(value, jax.ShapeDtypeStruct):
         parts = value.shape, value.dtype
+    elif isinstance(value, type) and issubclass(value, np.generic):
+        parts = [np.dtype(value)]
     elif kind is tuple or (is_ours and isinstance(value, tuple)):
         parts = value
-    elif kind is frozenset:
-        return sorted(repr(_described(member)) for member in value)
+    elif is_ours and isinstance(value, enum.Enum):
+        parts = [value.name]
     elif is_ours and dataclasses.is_dataclass(value):
         parts = [getattr(value, field.name) for field in dataclasses.fields(value) if field.compare]
     else:

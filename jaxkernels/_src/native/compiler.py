@@ -76,11 +76,8 @@ class _Tools(threading.local):
         from llvmlite import binding
 
         if self.runs % _RUNS_OF_A_BUILDER == 0:
-            machine = _machine()
-            self._pair = (
-                machine,
-                binding.create_pass_builder(machine, binding.PipelineTuningOptions()),
-            )
+            machine, options = _machine(), binding.PipelineTuningOptions()
+            self._pair = machine, binding.create_pass_builder(machine, options)
         self.runs += 1
         return self._pair
 

@@ -163,10 +163,8 @@ def _executable(code: bytes) -> int | None:
     """The address of a copy of `code` that may run, if the system allows that."""
     page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
     page.write(code)
-    address, access = (
-        ctypes.addressof(ctypes.c_char.from_buffer(page)),
-        mmap.PROT_READ | mmap.PROT_EXEC,
-    )
+    address = ctypes.addressof(ctypes.c_char.from_buffer(page))
+    access = mmap.PROT_READ | mmap.PROT_EXEC
     if ctypes.CDLL(None).mprotect(c_void_p(address), ctypes.c_size_t(len(page)), access):
         return None
     for_good(page)
