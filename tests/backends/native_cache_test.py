@@ -25,7 +25,7 @@ class WarmStartTest(native_process.TestCase):
         script = """
             show(jax.jit(jax.grad(lambda weight, x: (layer(weight, x) ** 2).sum()))(weight, x))
             show(jk.max_pool(x, (3, 3), stride=2))
-            show(jk.interpolate(x, size=(31, 17)))
+            show(jk.interpolate(x, size=(31, 17), method="linear"))
             show(jk.deform_conv2d(x, x[..., :18], weight, padding=1))
             show(jk.grid_sample(x, x[..., :2]))
             show(jk.compat.pillow.resize(np.uint8(x[0].reshape(96, 64, 3) > 0), (50, 70)))
@@ -36,7 +36,7 @@ class WarmStartTest(native_process.TestCase):
             warnings.simplefilter("error")
         """
         on = {"JAX_COMPILATION_CACHE_DIR": str(self.folder)}
-        self.assertEqual(self.run_script(script, **on), self.run_script(script, forbid, **on))
+        self.assertEqual(self.run_script(script, **on), self.run_script(forbid, script, **on))
 
 
 class CacheTest(support.TestCase):

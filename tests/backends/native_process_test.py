@@ -42,12 +42,12 @@ _RUNS = """
 
 class ImportTest(native_process.TestCase):
     def assert_gives_way(self, reason, before_import, then=_RUNS):
-        output = " ".join(self.run_script(_XLA_AND_ONE_WARNING + then, before_import))
+        output = " ".join(self.run_script(_XLA_AND_ONE_WARNING, then, before_import=before_import))
         self.assertRegex(output, f"XLA's slower forms.*{reason}.*'native'.*{reason}")
 
     def test_kernels_run_without_memfd_create(self):
-        script = "\n    assert is_native(layer, weight, x)" + _RUNS
-        self.run_script(script, "vars(os).pop('memfd_create', None)")
+        remove = "vars(os).pop('memfd_create', None)"
+        self.run_script("assert is_native(layer, weight, x)", _RUNS, before_import=remove)
 
     def test_executable_memory_is_denied(self):
         # Linux's PR_SET_MDWE, as systemd's MemoryDenyWriteExecute sets it. XLA cannot run on the
@@ -56,7 +56,7 @@ class ImportTest(native_process.TestCase):
             import ctypes
             failed = ctypes.CDLL(None).prctl(65, *map(ctypes.c_long, (1, 0, 0, 0)))
         """
-        if self.run_script("print(failed)", deny) != ["0"]:
+        if self.run_script("print(failed)", before_import=deny) != ["0"]:
             self.skipTest("Needs Linux 6.3 or later.")
         self.assert_gives_way("executable", deny, then="")
 
@@ -129,7 +129,7 @@ class StoredProgramTest(native_process.TestCase):
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
             step = jax.jit(jax.grad(lambda weight, x: (layer(weight, x) ** 2).sum()))
         """
-        (expected,) = self.run_script("show(store(step, weight, x)(weight, x))", prologue)
+        (expected,) = self.run_script(prologue, "show(store(step, weight, x)(weight, x))")
         load = """
             assert "llvmlite" not in sys.modules
             show(load()(weight, x))
@@ -143,7 +143,7 @@ class StoredProgramTest(native_process.TestCase):
             show(step(weight, x))
             assert "/jax/compilation_cache/cache_hits" in events
         """
-        self.assertEqual(self.run_script(from_the_cache, prologue), [expected])
+        self.assertEqual(self.run_script(prologue, from_the_cache), [expected])
 
     @absltest.skipUnless(platform.machine() == "x86_64", "Needs x86-64.")
     def test_it_needs_only_the_instructions_that_it_may_use(self):
@@ -160,8 +160,10 @@ class StoredProgramTest(native_process.TestCase):
             except jax.errors.JaxRuntimeError as error:
                 print(error)
         """
-        self.assertEqual(self.run_script(script, without, MISSING="sse4a aes sha"), expected)
-        output = " ".join(self.run_script(script, without, MISSING="fma"))
+        self.assertEqual(
+            self.run_script(script, before_import=without, MISSING="sse4a aes sha"), expected
+        )
+        output = " ".join(self.run_script(script, before_import=without, MISSING="fma"))
         self.assertIn("compiled for a processor with fma, which this one lacks", output)
 
     @absltest.skipUnless(platform.machine() == "x86_64", "Needs x86-64.")
@@ -189,14 +191,26 @@ class ExitTest(native_process.TestCase):
         compiling = """
             step = store(jax.jit(lambda weight, x: x + jax.nn.silu(layer(weight, x))), weight, x)
         """
-        loading = "\n            step = load()\n"
+        loading = "step = load()"
         work = """
             for _ in range(20):
                 x = step(weight, x)
         """
-        large = "\n            x = np.resize(x, (8, 112, 112, 32))"
+        large = "x = np.resize(x, (8, 112, 112, 32))"
         for start in (compiling, loading, compiling, loading):
-            self.run_script(large + start + work)
+            self.run_script(large, start, work)
+
+    def test_ctrl_c_while_a_kernel_is_loaded_fails_only_that_compilation(self):
+        script = """
+            from jaxkernels._src.native import entry
+            jax.devices()
+            with mock.patch.object(entry, "_handle", side_effect=KeyboardInterrupt):
+                try:
+                    layer(weight, x)
+                except jax.errors.JaxRuntimeError as error:
+                    print(error)
+        """
+        self.assertIn("interrupted", self.run_script(script, _RUNS))
 
     def test_running_a_loaded_program_calls_no_python(self):
         self.run_script("store(layer, weight, x)")

@@ -47,9 +47,9 @@ class TestCase(parameterized.TestCase):
         super().setUp()
         self.folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
 
-    def run_script(self, script, before_import="", **environment):
-        """The words that `script` prints. It may use what `_PROLOGUE` and `_IMPORT` define."""
-        text = "\n".join(map(textwrap.dedent, (_PROLOGUE, before_import, _IMPORT, script)))
+    def run_script(self, *scripts, before_import="", **environment):
+        """The words that `scripts` print. They may use what `_PROLOGUE` and `_IMPORT` define."""
+        text = "\n".join(map(textwrap.dedent, (_PROLOGUE, before_import, _IMPORT, *scripts)))
         done = subprocess.run(
             [sys.executable, "-c", text, self.folder],
             env=os.environ | {"JAX_PLATFORMS": "cpu"} | environment,

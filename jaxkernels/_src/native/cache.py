@@ -73,11 +73,13 @@ def _described(value: Any) -> Any:
         parts = value.shape, value.dtype, value.tobytes()
     elif isinstance(value, jax.ShapeDtypeStruct):
         parts = value.shape, value.dtype
-    elif isinstance(value, type) and issubclass(value, np.generic):
+    elif isinstance(value, type) and hasattr(value, "dtype"):  # Such as jnp.float32.
         parts = [np.dtype(value)]
+    elif kind is frozenset:
+        parts = sorted(repr(_described(member)) for member in value)
     elif kind is tuple or (is_ours and isinstance(value, tuple)):
         parts = value
-    elif is_ours and isinstance(value, enum.Enum):
+    elif isinstance(value, enum.Enum):
         parts = [value.name]
     elif is_ours and dataclasses.is_dataclass(value):
         parts = [getattr(value, field.name) for field in dataclasses.fields(value) if field.compare]
