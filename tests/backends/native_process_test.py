@@ -214,15 +214,14 @@ class ExitTest(native_process.TestCase):
 
     def test_running_a_loaded_program_calls_no_python(self):
         self.run_script("store(layer, weight, x)")
-        script = """
-            program, files = load(), set()
-            sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
-            jax.block_until_ready(program(weight, x))
-            sys.setprofile(None)
-            assert not any("jaxkernels/_src" in file for file in files), files
-        """
-        # So that the call runs on the thread that is watched.
-        self.run_script(script, JAX_CPU_ENABLE_ASYNC_DISPATCH="0")
+        self.run_script(
+            """
+            from jaxkernels._src.native import abi
+            layer = load()
+            abi.CallFrame.from_address = lambda _: os._exit(1)
+            """,
+            _RUNS,
+        )
 
 
 def _anonymous_code():

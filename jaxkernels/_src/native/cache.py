@@ -24,6 +24,7 @@ from jaxkernels._src.native import compiler
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+_config: Any = jax.config  # Its options have no annotations.
 _PACKAGE = pathlib.Path(__file__).parents[2]
 _IMPORTED_AT = time.time()
 _IN_MEMORY = 512
@@ -89,9 +90,9 @@ def _described(value: Any) -> Any:
 
 
 def _path(name: str, arguments: tuple[Any, ...]) -> pathlib.Path | None:
-    folder = jax.config.jax_compilation_cache_dir
+    folder = _config.jax_compilation_cache_dir
     # JAX reaches a bucket through a package that we do not depend on.
-    if not folder or not jax.config.jax_enable_compilation_cache or "://" in str(folder):
+    if not folder or not _config.jax_enable_compilation_cache or "://" in str(folder):
         return None
     try:
         source, described = _source_digest(), _described(arguments)
@@ -128,7 +129,7 @@ def _write(path: pathlib.Path, result: Any) -> None:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-        if (limit := jax.config.jax_compilation_cache_max_size) >= 0:
+        if (limit := _config.jax_compilation_cache_max_size) >= 0:
             _trim(path.parent, limit * _SHARE_OF_LIMIT)
 
 
