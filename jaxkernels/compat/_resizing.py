@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import jax
 
-from jaxkernels._src import arguments, data_format, dispatch, separable
+from jaxkernels._src import arguments, data_format, separable
 from jaxkernels._src.native.operator import Kernels
 from jaxkernels._src.separable import filters
-from jaxkernels._src.separable.native import limits
+from jaxkernels._src.separable.native import limits, sums
 from jaxkernels._src.separable.taps import Taps
 
 
@@ -23,9 +23,7 @@ def apply(name: str, x: jax.Array, tables: Mapping[int, Taps]) -> jax.Array:
         return on_xla(x)
     every = tuple(tables.get(axis) or filters.identity(x.shape[axis]) for axis in axes)
     shape = data_format.resized(x.shape, [taps.out for taps in every], channels_first)
-    implementation = dispatch.parse_implementation(name, None, "native")
-    module = f"{separable.__name__}.native.sums"
-    return Kernels(name, implementation, module, (every, channels_first)).linear(
+    return Kernels(name, None, sums, (every, channels_first)).linear(
         on_xla,
         jax.ShapeDtypeStruct(shape, x.dtype),
         x,

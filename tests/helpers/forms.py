@@ -10,7 +10,7 @@ from unittest import mock
 import jax
 
 from jaxkernels._src import dispatch
-from jaxkernels._src.native import launch, target
+from jaxkernels._src.native import choice, launch, target
 from jaxkernels._src.ops.conv import plan, primitives
 from jaxkernels._src.ops.interpolate import xla as resize
 from jaxkernels._src.sampler import blocks
@@ -34,7 +34,7 @@ def portable(platform="gpu"):
     """What a GPU or a TPU runs, on the default device."""
 
     def take(*arrays, default, **forms):
-        return (default if dispatch._any_empty(arrays) else forms.get(platform, default))(*arrays)
+        return (default if dispatch.any_empty(arrays) else forms.get(platform, default))(*arrays)
 
     with _form(platform), mock.patch.object(dispatch, "by_platform", take):
         yield
@@ -58,7 +58,7 @@ def _on_cpu(name, implementation):
     with (
         _form(name),
         jax.default_device(jax.devices("cpu")[0]),
-        mock.patch.object(dispatch, "preferred_implementation", lambda: implementation),
+        mock.patch.object(choice, "preferred_implementation", lambda: implementation),
     ):
         yield
 

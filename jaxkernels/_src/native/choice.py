@@ -1,22 +1,63 @@
-"""Native kernel or XLA: every reason to decline a kernel that is not particular to an operator.
+"""Native kernel or XLA: the choice, and every reason for it that is not particular to an operator.
 
-Some are known when a call is traced. The platform, the number of devices and whether the program
-is exported are known only when it is lowered.
+It is made in two steps. While a call is traced, `settle` rules a kernel out by the operator's
+options and arrays, and `on_cpu` keeps XLA's form for other platforms. The platform, the number of
+devices and whether the program is exported are known only when it is lowered, and there `refusal`
+has the last word.
 """
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from jaxkernels._src import dispatch
+from jaxkernels._src import arguments, dispatch
 from jaxkernels._src.native import launch
 
+_Result = TypeVar("_Result")
+
+_PREFERENCE = "JAXKERNELS_IMPLEMENTATION"
 SHARDED = (
     "a native kernel cannot be partitioned, so every device would gather the whole batch; call it "
     "inside jax.shard_map over all mesh axes"
 )
+
+
+@functools.cache
+def preferred_implementation() -> str | None:
+    """What the environment says that `implementation=None` should try first."""
+    value = os.environ.get(_PREFERENCE) or None
+    name: str | None = arguments.choice(_PREFERENCE, value, (None, "xla", "native"))
+    return name
+
+
+def settle(operator: str, implementation: str | None, refusal: str | None) -> str | None:
+    """`"xla"` if that is wanted or `refusal` rules a kernel out, and otherwise `implementation`.
+
+    A call that demands `"native"` gets `refusal` as an error.
+    """
+    if refusal and implementation == "native":
+        dispatch.refuse(operator, implementation, refusal)
+    wanted = implementation or preferred_implementation()
+    return "xla" if refusal or wanted == "xla" else implementation
+
+
+def on_cpu(
+    implementation: str | None,
+    *arrays: Any,
+    cpu: Callable[..., _Result],
+    default: Callable[..., _Result],
+) -> _Result:
+    """`cpu(*arrays)` in a program for a CPU, and `default(*arrays)` in any other.
+
+    `"native"` takes `cpu` everywhere, so that lowering it for another platform raises an error.
+    """
+    if implementation == "native" and not dispatch.any_empty(arrays):
+        return cpu(*arrays)
+    return dispatch.by_platform(*arrays, cpu=cpu, default=default)
 
 
 def array_refusal(*arrays: Any) -> str | None:
@@ -62,12 +103,12 @@ def refusal(
     `arrays` are its arguments and results, and `known` is a reason that the caller has found.
     A call that demands `"native"` gets an error instead of a reason.
     """
-    wanted = implementation or dispatch.preferred_implementation()
+    wanted = implementation or preferred_implementation()
     if wanted == "xla":
         return "implementation='xla' was asked for"
     reason = known or array_refusal(arrays)
     if not reason and wanted is None and is_tiny:
         return "it is so small that a kernel would take longer to compile than it could save"
     reason = reason or launch.refusal(arrays, demanded=wanted == "native")
-    dispatch.settle(name, implementation, reason)
+    settle(name, implementation, reason)
     return reason

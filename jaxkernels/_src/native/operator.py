@@ -1,18 +1,15 @@
-"""Connects an operator to its native kernels, with its XLA form standing in wherever they cannot.
-
-Kernels are named, not imported, so that LLVM is loaded only by a program that runs one.
-"""
+"""Connects an operator to its native kernels, with its XLA form wherever they cannot run."""
 
 import dataclasses
 import functools
-import importlib
 from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from jaxkernels._src import autodiff, dispatch
+from jaxkernels._src import autodiff
 from jaxkernels._src.autodiff import Arrays
 from jaxkernels._src.native import choice, primitive
 from jaxkernels._src.native.primitive import Shape
@@ -33,7 +30,7 @@ class Kernels:
 
     name: str
     implementation: str | None
-    module: str
+    module: ModuleType = dataclasses.field(compare=False, repr=False)
     spec: Hashable
     # Whether axis 0 of every argument and result is the batch.
     batched: bool = True
@@ -41,6 +38,11 @@ class Kernels:
     unbatched: tuple[int, ...] = ()
     # With up to this many elements in all its arrays, a call takes microseconds in any form.
     tiny_size: int = 1 << 12
+    # Compared in place of `module`, since the cache of kernels on disk is keyed by plain data.
+    module_name: str = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "module_name", self.module.__name__)
 
     def on_cpu(
         self,
@@ -51,9 +53,9 @@ class Kernels:
     ) -> _Result:
         """`native(*arrays)` on a CPU, unless `refusal` says why not, and `portable` elsewhere."""
         refusal = refusal or choice.array_refusal(*arrays)
-        if dispatch.settle(self.name, self.implementation, refusal) == "xla":
+        if choice.settle(self.name, self.implementation, refusal) == "xla":
             return portable(*arrays)
-        return dispatch.on_cpu(self.implementation, *arrays, cpu=native, default=portable)
+        return choice.on_cpu(self.implementation, *arrays, cpu=native, default=portable)
 
     def call(
         self, kernel: str, portable: Callable[..., Any], results: Sequence[Shape], *arrays: Any
@@ -182,4 +184,4 @@ class _Call:
         return jax.tree.leaves(self.portable(*arrays))
 
     def write(self, *refs: Any) -> None:
-        getattr(importlib.import_module(self.kernels.module), self.kernel)(self.kernels.spec, *refs)
+        getattr(self.kernels.module, self.kernel)(self.kernels.spec, *refs)

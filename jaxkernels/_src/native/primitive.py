@@ -13,7 +13,6 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jaxkernels._src import dispatch
 from jaxkernels._src.native import choice, entry, launch
 
 Shape = jax.ShapeDtypeStruct
@@ -123,7 +122,7 @@ def _batch(
         reason: str | None = choice.SHARDED
     else:
         reason = choice.array_refusal(*arrays)
-    dispatch.settle(operation.name, operation.implementation, reason)
+    choice.settle(operation.name, operation.implementation, reason)
     if reason or not axis.size:
         portable = functools.partial(_on_xla, operation=operation, depth=depth)
         results = jax.vmap(portable, tuple(dims))(*arrays)

@@ -11,12 +11,10 @@ from jax import lax
 
 from jaxkernels._src import arguments, batch_axes, dispatch
 from jaxkernels._src.arguments import Array, Float, Int
-from jaxkernels._src.native import primitive
+from jaxkernels._src.native import choice
 from jaxkernels._src.native.operator import Kernels
-from jaxkernels._src.ops.boxes import overlap, xla
+from jaxkernels._src.ops.boxes import native, overlap, xla
 from jaxkernels._src.ops.boxes import spec as specs
-
-_NATIVE = f"{__package__}.native"
 
 
 def _suppress(static: tuple[int, str | None], *arrays: jax.Array) -> jax.Array:
@@ -29,14 +27,14 @@ def _suppress(static: tuple[int, str | None], *arrays: jax.Array) -> jax.Array:
     elif classes is not None:
         classes = classes.astype(np.int32)
     # XLA's loops take longer to compile than the kernel does, so no call is tiny.
-    kernels = Kernels("nms", implementation, _NATIVE, None, unbatched=(2,), tiny_size=0)
+    kernels = Kernels("nms", implementation, native, None, unbatched=(2,), tiny_size=0)
 
     def run(boxes: jax.Array, keys: jax.Array, classes: jax.Array | None) -> jax.Array:
         operands = jax.tree.leaves((boxes, keys, iou_threshold.astype(boxes.dtype), classes))
         if not max_outputs:
             return portable(*operands)
         result = jax.ShapeDtypeStruct((boxes.shape[0], max_outputs), np.int32)
-        reason = refusal or primitive.refusal(scores)
+        reason = refusal or choice.array_refusal(scores)
         return kernels.forward(portable, result, *operands, refusal=reason)
 
     keys = xla.sort_keys(boxes, scores, score_threshold)

@@ -26,7 +26,7 @@ def _operator(name: str) -> Callable[..., jax.Array]:
     ) -> jax.Array:
         spec, implementation = static
         refusal = problem.precision_refusal(spec.precision) or choice.array_refusal(x)
-        implementation = dispatch.settle(name, implementation, refusal)
+        implementation = choice.settle(name, implementation, refusal)
         product = functools.partial(
             primitives.Product, name, implementation, spec, "input" if transposed else "output"
         )
@@ -39,7 +39,7 @@ def _operator(name: str) -> Callable[..., jax.Array]:
         def convolve(x: jax.Array) -> jax.Array:
             default = functools.partial(accelerator.run, spec, transposed=transposed)
             arrays = x, cast_weight(x, weight), *epilogue
-            return dispatch.on_cpu(implementation, *arrays, cpu=on_cpu, default=default)
+            return choice.on_cpu(implementation, *arrays, cpu=on_cpu, default=default)
 
         return batch_axes.as_one(convolve, len(spec.axes) + 1, x)
 

@@ -16,12 +16,8 @@ from jaxkernels._src.ops.conv.spec import Activation, Options, cast_weight
 from jaxkernels._src.ops.deform_conv import spec as specs
 from jaxkernels._src.ops.deform_conv import xla
 from jaxkernels._src.ops.deform_conv.native import operation
+from jaxkernels._src.pallas import backends
 from jaxkernels._src.windows import Padding
-
-_KERNELS = {
-    "gpu": "jaxkernels._src.ops.deform_conv.gpu.backend",
-    "tpu": "jaxkernels._src.ops.deform_conv.tpu.backend",
-}
 
 
 def _compute(
@@ -51,17 +47,21 @@ def _convolve(
     fields: list[jax.Array],
 ) -> jax.Array:
     name = f"deform_conv{len(spec.conv.axes)}d"
-    if dispatch.is_pallas(implementation):
+    if backends.is_pallas(implementation):
+        from jaxkernels._src.ops.deform_conv.gpu import backend as gpu
+        from jaxkernels._src.ops.deform_conv.tpu import backend as tpu
+
+        modules = {"gpu": gpu, "tpu": tpu}
         arrays = bias, slope, *xla.operands(spec, x, weight, fields)
-        y = dispatch.run_pallas(name, implementation, _KERNELS, xla.channels_last, spec, *arrays)
+        y = backends.run(name, implementation, modules, xla.channels_last, spec, *arrays)
         return formats.from_channels_last(y, spec.conv.channels_first)
     refusal = problem.precision_refusal(spec.conv.precision) or choice.array_refusal(x, fields)
-    implementation = dispatch.settle(name, implementation, refusal)
+    implementation = choice.settle(name, implementation, refusal)
     portable = functools.partial(xla.run, spec)
     if implementation == "xla":
         return portable(x, weight, fields, bias, slope)
     native = functools.partial(operation.run, name, implementation, spec)
-    return dispatch.on_cpu(
+    return choice.on_cpu(
         implementation, x, weight, fields, bias, slope, cpu=native, default=portable
     )
 

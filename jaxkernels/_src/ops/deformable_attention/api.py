@@ -12,20 +12,22 @@ import jax
 from jaxkernels._src import arguments, dispatch
 from jaxkernels._src.arguments import Array, Ints
 from jaxkernels._src.native.operator import Kernels
+from jaxkernels._src.ops.deformable_attention import native, xla
 from jaxkernels._src.ops.deformable_attention import spec as specs
-from jaxkernels._src.ops.deformable_attention import xla
+from jaxkernels._src.pallas import backends
 
 _NAME = "deformable_attention"
-_KERNELS = {"gpu": "jaxkernels._src.ops.deformable_attention.gpu"}
 
 
 def _compute(static: tuple[specs.AttentionSpec, str | None], *arrays: jax.Array) -> jax.Array:
     spec, implementation = static
-    if dispatch.is_pallas(implementation):
-        return dispatch.run_pallas(_NAME, implementation, _KERNELS, xla.attend, spec, *arrays)
+    if backends.is_pallas(implementation):
+        from jaxkernels._src.ops.deformable_attention import gpu
+
+        return backends.run(_NAME, implementation, {"gpu": gpu}, xla.attend, spec, *arrays)
     value, *points = arrays
     result = jax.ShapeDtypeStruct((*points[0].shape[:2], math.prod(value.shape[2:])), value.dtype)
-    kernels = Kernels(_NAME, implementation, f"{__package__}.native", spec)
+    kernels = Kernels(_NAME, implementation, native, spec)
     return kernels.sampler(functools.partial(xla.attend, spec), result, [value], points)
 
 

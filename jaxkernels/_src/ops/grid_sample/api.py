@@ -14,11 +14,11 @@ from jaxkernels._src import arguments, batch_axes, dispatch
 from jaxkernels._src import data_format as formats
 from jaxkernels._src.arguments import Array, Bool, DataFormat, Float, Ints
 from jaxkernels._src.native.operator import Kernels
-from jaxkernels._src.ops.grid_sample import pixel_types, xla
+from jaxkernels._src.ops.grid_sample import native, pixel_types, xla
 from jaxkernels._src.ops.grid_sample import spec as specs
+from jaxkernels._src.pallas import backends
 
 _NAME = "grid_sample"
-_KERNELS = {"gpu": "jaxkernels._src.ops.grid_sample.gpu"}
 
 
 def _sample_floats(
@@ -28,11 +28,13 @@ def _sample_floats(
         y = sample(spec, formats.to_channels_last(x, spec.channels_first), grid)
         return formats.from_channels_last(y, spec.channels_first)
 
-    if dispatch.is_pallas(implementation):
-        pallas = functools.partial(dispatch.run_pallas, _NAME, implementation, _KERNELS, xla.sample)
+    if backends.is_pallas(implementation):
+        from jaxkernels._src.ops.grid_sample import gpu
+
+        pallas = functools.partial(backends.run, _NAME, implementation, {"gpu": gpu}, xla.sample)
         return in_format(pallas, x, grid)
     shape = formats.resized(x.shape, grid.shape[1:-1], spec.channels_first)
-    kernels = Kernels(_NAME, implementation, f"{__package__}.native", spec)
+    kernels = Kernels(_NAME, implementation, native, spec)
     portable = functools.partial(in_format, xla.sample)
     return kernels.sampler(portable, jax.ShapeDtypeStruct(shape, x.dtype), [x], [grid])
 

@@ -13,8 +13,8 @@ from jaxkernels._src import arguments, arrays, batch_axes, dispatch
 from jaxkernels._src import data_format as formats
 from jaxkernels._src.arguments import Array, Bool, DataFormat, Float, Int
 from jaxkernels._src.native.operator import Kernels
+from jaxkernels._src.ops.interpolate import native, xla
 from jaxkernels._src.ops.interpolate import spec as specs
-from jaxkernels._src.ops.interpolate import xla
 from jaxkernels._src.separable.native import limits
 
 
@@ -25,7 +25,7 @@ def _resize(spec: specs.InterpolateSpec, implementation: str | None, x: jax.Arra
         return arrays.rounded(_resize(spec, implementation, x.astype(np.float32)), x.dtype)
     shape = formats.resized(x.shape, [axis.out for axis in spec.axes], spec.channels_first)
     refusal = limits.refusal(x, [(a.size, a.out, spec.slots(a)) for a in spec.axes])
-    kernels = Kernels("interpolate", implementation, f"{__package__}.native", spec)
+    kernels = Kernels("interpolate", implementation, native, spec)
     portable = functools.partial(xla.resize, spec)
     return kernels.linear(portable, jax.ShapeDtypeStruct(shape, x.dtype), x, refusal=refusal)
 

@@ -10,10 +10,9 @@ import jax
 from jaxkernels._src import arguments, batch_axes, dispatch
 from jaxkernels._src.arguments import Array, Ints
 from jaxkernels._src.native.operator import Kernels
+from jaxkernels._src.ops.paste_masks import native, xla
 from jaxkernels._src.ops.paste_masks import spec as specs
-from jaxkernels._src.ops.paste_masks import xla
 
-_NATIVE = f"{__package__}.native"
 # Up to this many elements in all, XLA's form runs in well under a millisecond.
 _TINY_SIZE = 1 << 16
 
@@ -23,7 +22,7 @@ def _compute(
 ) -> jax.Array:
     size, implementation = static
     boxes = boxes.astype(arguments.accumulation_dtype(masks.dtype, boxes.dtype))
-    kernels = Kernels("paste_masks", implementation, _NATIVE, None, tiny_size=_TINY_SIZE)
+    kernels = Kernels("paste_masks", implementation, native, None, tiny_size=_TINY_SIZE)
 
     def run(masks: jax.Array, boxes: jax.Array) -> jax.Array:
         result = jax.ShapeDtypeStruct((masks.shape[0], *size), masks.dtype)

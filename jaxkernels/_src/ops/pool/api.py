@@ -18,9 +18,8 @@ from jaxkernels._src.arguments import Array, Bool, DataFormat, Int, Ints
 from jaxkernels._src.ops.pool import adaptive, argmax, unpool, xla
 from jaxkernels._src.ops.pool import spec as specs
 from jaxkernels._src.ops.pool.native import operation as native
+from jaxkernels._src.pallas import backends
 from jaxkernels._src.windows import Padding
-
-_KERNELS = {"gpu": "jaxkernels._src.ops.pool.gpu.backend"}
 
 _Result = TypeVar("_Result")
 _Pair = tuple[jax.Array, jax.Array]
@@ -56,8 +55,10 @@ def _indexed_on_xla(spec: specs.PoolSpec | specs.AdaptiveSpec, x: jax.Array) -> 
 
 
 def _sliding(name: str, backend: str | None, spec: specs.PoolSpec, x: jax.Array) -> jax.Array:
-    if dispatch.is_pallas(backend):
-        return dispatch.run_pallas(name, backend, _KERNELS, _on_xla, spec, x)
+    if backends.is_pallas(backend):
+        from jaxkernels._src.ops.pool.gpu import backend as gpu
+
+        return backends.run(name, backend, {"gpu": gpu}, _on_xla, spec, x)
     portable = functools.partial(_on_xla, spec)
     if spec.divisor is not None:
         return native.average(name, backend, spec, portable, x)

@@ -13,10 +13,9 @@ from jaxkernels._src import data_format as formats
 from jaxkernels._src.arguments import Array, Bool, DataFormat, Float, Int, Ints
 from jaxkernels._src.native.operator import Kernels
 from jaxkernels._src.ops.roi_align import levels as level_choice
+from jaxkernels._src.ops.roi_align import native, xla
 from jaxkernels._src.ops.roi_align import spec as specs
-from jaxkernels._src.ops.roi_align import xla
-
-_KERNELS = {"gpu": "jaxkernels._src.ops.roi_align.gpu"}
+from jaxkernels._src.pallas import backends
 
 
 def _align(
@@ -38,11 +37,13 @@ def _align(
         return formats.from_channels_last(y, spec.channels_first)
 
     points = boxes, level_choice.sources(boxes, batch_indices, batch, levels)
-    if dispatch.is_pallas(implementation):
-        pool = functools.partial(dispatch.run_pallas, name, implementation, _KERNELS, xla.pool_bins)
+    if backends.is_pallas(implementation):
+        from jaxkernels._src.ops.roi_align import gpu
+
+        pool = functools.partial(backends.run, name, implementation, {"gpu": gpu}, xla.pool_bins)
         return in_format(pool, *features, *points)
     shape = formats.resized((boxes.shape[0], *x.shape[1:]), spec.outs, spec.channels_first)
-    return Kernels(name, implementation, f"{__package__}.native", pyramid, batched=False).sampler(
+    return Kernels(name, implementation, native, pyramid, batched=False).sampler(
         functools.partial(in_format, xla.pool_bins),
         jax.ShapeDtypeStruct(shape, x.dtype),
         features,

@@ -1,7 +1,6 @@
 """Runs a GPU kernel over a grid, on the backend that this JAX has, or says why it cannot."""
 
 import dataclasses
-import importlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -66,10 +65,21 @@ def run(
     if 0 in grid or any(0 in shape for shape in shapes.values()):
         like = next(iter(given.values()))
         return [jnp.zeros_like(like, out.dtype, out.shape) for out in outputs.values()]
-    module = "interpreter" if interpret else compiler()
+    backend = "interpreter" if interpret else compiler()
     one = Launch(name, kernel, math.prod(grid), tile, product, list(outputs.values()), zeroed)
-    call = _Call(f"{__package__}.{module}", one, grid, shapes).batchable()
+    call = _Call(backend, one, grid, shapes).batchable()
     return launch.run(name, call, list(given.values()), one.outputs)
+
+
+def _call_on(backend: str, whole: Launch, *inputs: jax.Array) -> list[jax.Array]:
+    """Imports only the backend in use, since not every version of JAX has both compilers."""
+    if backend == "mosaic":
+        from jaxkernels._src.pallas.gpu.mosaic import call
+    elif backend == "triton":
+        from jaxkernels._src.pallas.gpu.triton import call
+    else:
+        from jaxkernels._src.pallas.gpu.interpreter import call
+    return call(whole, *inputs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +119,7 @@ class _Call:
             array.reshape(-1, array.shape[-1]) if key == OPERAND else array.ravel()
             for key, array in zip(self.shapes, arrays, strict=False)
         ]
-        results = importlib.import_module(self.backend).call(whole, *flat)
+        results = _call_on(self.backend, whole, *flat)
         return [result.reshape(out.shape) for result, out in zip(results, outputs, strict=True)]
 
     def _body(self, block: Block, number: jax.Array, *refs: Any) -> None:

@@ -1,16 +1,16 @@
 """Runs a GPU kernel on Pallas's Triton backend, for JAX before 0.11.2. JAX 0.12.2 has removed it.
 
-This file, and its name in `launch.py`, can go once the oldest supported JAX is 0.11.2.
+This file, and its branch in `launch.py`, can go once the oldest supported JAX is 0.11.2.
 """
 
-import importlib
 from typing import Any
 
 import jax
+from jax.experimental.pallas import triton
 
 from jaxkernels._src.pallas.gpu import block, interpreter
 
-_triton: Any = importlib.import_module("jax.experimental.pallas.triton")
+_triton: Any = triton
 
 
 class Block(block.Block):

@@ -5,6 +5,7 @@ import numpy as np
 
 from jaxkernels._src import fusion
 from jaxkernels._src.native.operator import Kernels
+from jaxkernels._src.ops.interpolate.fixed_point import native
 from jaxkernels._src.ops.interpolate.fixed_point.passes import Recipe
 
 
@@ -21,5 +22,5 @@ def resize(name: str, recipe: Recipe, x: jax.Array) -> jax.Array:
         return portable(x)
     for step in passes:
         shape = step.shape(shape)
-    kernels = Kernels(name, None, f"{__package__}.native", recipe)
+    kernels = Kernels(name, None, native, recipe)
     return kernels.forward(portable, jax.ShapeDtypeStruct(shape, np.uint8), x)

@@ -13,12 +13,13 @@ from jaxkernels._src import arguments, autodiff, data_format
 from jaxkernels._src.native.operator import Function, Kernels, like
 from jaxkernels._src.native.primitive import Shape
 from jaxkernels._src.ops.pool import argmax
+from jaxkernels._src.ops.pool.native import unpool as unpooling
+from jaxkernels._src.ops.pool.native import windows
 from jaxkernels._src.ops.pool.spec import AdaptiveSpec, PoolSpec
 from jaxkernels._src.separable.native import limits
 
 _Spec = PoolSpec | AdaptiveSpec
 _Pair = tuple[jax.Array, jax.Array]
-_WINDOWS, _UNPOOL = (f"{__package__}.{module}" for module in ("windows", "unpool"))
 
 
 def _refusal(spec: _Spec, x: jax.Array) -> str | None:
@@ -37,7 +38,7 @@ def _result(spec: _Spec, x: jax.Array) -> Shape:
 def average(
     name: str, implementation: str | None, spec: _Spec, portable: Function, x: jax.Array
 ) -> jax.Array:
-    kernels = Kernels(name, implementation, _WINDOWS, spec)
+    kernels = Kernels(name, implementation, windows, spec)
     return kernels.linear(portable, _result(spec, x), x, refusal=_refusal(spec, x))
 
 
@@ -75,7 +76,7 @@ def _with_argmax(
 def maximum_with_indices(
     name: str, implementation: str | None, spec: _Spec, portable: Callable[..., _Pair], x: jax.Array
 ) -> _Pair:
-    kernels = Kernels(name, implementation, _WINDOWS, spec)
+    kernels = Kernels(name, implementation, windows, spec)
     native = functools.partial(_with_argmax, kernels, spec, portable)
     return kernels.on_cpu(native, portable, x, refusal=_refusal(spec, x))
 
@@ -89,7 +90,7 @@ def maximum(
     x: jax.Array,
 ) -> jax.Array:
     """The argmax is found only if the result is differentiated."""
-    kernels = Kernels(name, implementation, _WINDOWS, spec)
+    kernels = Kernels(name, implementation, windows, spec)
     native = autodiff.differentiated_as(
         lambda x: _with_argmax(kernels, spec, portable_with_indices, x)[0],
         lambda x: kernels.call("maximum", portable, [_result(spec, x)], x)[0],
@@ -110,5 +111,5 @@ def unpool(
     if indices.dtype != np.int32:
         fits = (indices >= 0) & (indices <= min(jnp.iinfo(indices.dtype).max, 2**31 - 1))
         indices = jnp.where(fits, indices.astype(np.int32), -1)
-    kernels = Kernels(name, implementation, _UNPOOL, spec)
+    kernels = Kernels(name, implementation, unpooling, spec)
     return kernels.linear(portable, _result(spec, x), x, indices, refusal=limits.refusal(x))
