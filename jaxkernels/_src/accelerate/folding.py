@@ -31,8 +31,8 @@ def _varying(jaxpr: Jaxpr, arguments: Sequence[Var]) -> set[Var]:
     return editing.depending_on(jaxpr, [*arguments, *after_effects])
 
 
-def _packing(layer: layers.Convolution, weights: Weights) -> Packing | None:
-    return plans.packing(layer.problem, plans.forward(layer.problem, target.current(), weights))
+def _packing(layer: layers.Convolution) -> Packing | None:
+    return plans.packing(layer.problem, layer.plan(target.current()))
 
 
 def _bytes(packing: Packing | None) -> int:
@@ -58,19 +58,20 @@ def with_packing(jaxpr: Jaxpr, arguments: Sequence[Var], copied_bytes: int) -> J
         if isinstance(layer := eqn.params.get("operation"), layers.Convolution)
         and varying.isdisjoint(editing.variables(eqn.invars[1:2]))
     }
-    chosen = dict.fromkeys(candidates, Weights.STORED)
+    packed: dict[int, layers.Convolution] = {}
     spent = dict.fromkeys(candidates, 0)
     for form in (Weights.PACKED, Weights.EXPANDED):
         for number in sorted(candidates, key=lambda n: -regions.pairs(candidates[n].problem)):
-            size = _bytes(_packing(candidates[number], form))
-            if 0 < size <= room + spent[number]:
+            layer = dataclasses.replace(
+                candidates[number], weights=form, packed_for=target.current()
+            )
+            if 0 < (size := _bytes(_packing(layer))) <= room + spent[number]:
                 room += spent[number] - size
-                chosen[number], spent[number] = form, size
+                packed[number], spent[number] = layer, size
     builder = flattening.Builder(jaxpr)
     for number, eqn in enumerate(jaxpr.eqns):
-        if spent.get(number):
-            layer = dataclasses.replace(candidates[number], weights=chosen[number])
-            run = functools.partial(_run_packed, layer, _packing(layer, layer.weights))
+        if number in packed:
+            run = functools.partial(_run_packed, packed[number], _packing(packed[number]))
             builder.replace(eqn, run, *eqn.invars)
         else:
             builder.keep(eqn)

@@ -85,7 +85,10 @@ def _on_cpu(call: Call, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     x = lhs.transpose([numbers.lhs_spec[axis] for axis in image_order])
     weight, weight_order = rhs, numbers.rhs_spec
     if _is_transposed(call):
-        weight, weight_order = _transposed_weight(rhs.transpose(weight_order), spec.groups), range(rhs.ndim)
+        weight, weight_order = (
+            _transposed_weight(rhs.transpose(weight_order), spec.groups),
+            range(rhs.ndim),
+        )
     layout = range(rhs.ndim) if channels_first else (*spatial, 1, 0)
     weight = weight.transpose([weight_order[axis] for axis in layout])
     result = "input" if _is_transposed(call) else "output"

@@ -26,13 +26,15 @@ class Convolution:
     shape: tuple[int, ...]  # of each result
     epilogue: Program
     weights: Weights = Weights.STORED
+    # Packed weights fit one plan, which must not change if the process gains or loses a core.
+    packed_for: Target | None = None
 
     @property
     def channel_axis(self) -> int:
         return 1 if self.problem.channels_first else len(self.shape) - 1
 
     def plan(self, target: Target) -> plans.Forward:
-        return plans.forward(self.problem, target, self.weights)
+        return plans.forward(self.problem, self.packed_for or target, self.weights)
 
     def results(self, *arrays: Shape) -> list[Shape]:
         return [Shape(self.shape, jnp.dtype(dtype)) for dtype in self.epilogue.dtypes]
