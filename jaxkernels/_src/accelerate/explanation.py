@@ -11,6 +11,7 @@ from jaxkernels._src.jaxprs.editing import Atom, type_of
 from jaxkernels._src.native import primitive, target
 from jaxkernels._src.ops.conv import layers
 from jaxkernels._src.ops.conv.native.packing import Weights
+from jaxkernels._src.sweep.kernel import Concatenation, Sweep
 
 _ON_XLA = ("conv_general_dilated", "reduce_window", "select_and_scatter")
 
@@ -76,7 +77,7 @@ def rows(jaxpr: Jaxpr, refusal: str | None, scope: str = "") -> Iterator[Row]:
         name, operation = eqn.primitive.name, eqn.params.get("operation")
         own = "/".join(filter(None, (scope, str(eqn.source_info.name_stack))))
         if eqn.primitive is primitive.chosen_p:
-            if not isinstance(operation, layers.Pack):
+            if not isinstance(operation, layers.Pack | Sweep | Concatenation):
                 yield Row(own, *_of_layer(eqn, operation))
         elif name.startswith("native") and operation:
             arrays = editing.shapes((*eqn.invars, *eqn.outvars))

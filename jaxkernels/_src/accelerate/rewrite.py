@@ -1,13 +1,16 @@
 """The pass that moves a CPU program onto our kernels."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxkernels._src.accelerate import convolutions, padding, pools
 from jaxkernels._src.accelerate.match import Context, Match, Replacement
 from jaxkernels._src.epilogue import fusing
-from jaxkernels._src.jaxprs import editing, flattening
+from jaxkernels._src.jaxprs import editing, flattening, sharing
+from jaxkernels._src.native import primitive
+from jaxkernels._src.ops.conv import layers
+from jaxkernels._src.sweep import grouping
 
 _MATCHERS: dict[str, Callable[[JaxprEqn, Context], Match]] = {
     "conv_general_dilated": convolutions.convolution,
@@ -35,7 +38,7 @@ def match(eqn: JaxprEqn, context: Context) -> Match | None:
 
 def rewrite(jaxpr: Jaxpr, arguments: Iterable[Var] | None = None) -> Jaxpr:
     """`jaxpr` on our kernels. Given `arguments`, its other inputs are weights that do not change."""
-    flat = flattening.flattened(jaxpr)
+    flat = sharing.shared(flattening.flattened(jaxpr))
     builder, context = flattening.Builder(flat), context_of(flat, arguments)
     for eqn in flat.eqns:
         if isinstance(found := match(eqn, context), Replacement):
@@ -44,4 +47,15 @@ def rewrite(jaxpr: Jaxpr, arguments: Iterable[Var] | None = None) -> Jaxpr:
             builder.keep(editing.with_bodies(eqn, rewrite))
         else:
             builder.keep(eqn)
-    return fusing.fused(padding.absorbed(builder.finish()))
+    fused = fusing.fused(padding.absorbed(builder.finish()))
+    # A program without a convolution, such as a transformer, is left to XLA's own fusion.
+    images = set(_images(fused)) if context.has_convolution and not fused.effects else set()
+    return grouping.swept(fused, images) if images else fused
+
+
+def _images(jaxpr: Jaxpr) -> Iterator[Var]:
+    """The results of kernels, other than weights' gradients."""
+    for eqn in jaxpr.eqns:
+        is_chosen = eqn.primitive is primitive.chosen_p
+        is_gradient = isinstance(eqn.params.get("operation"), layers.WeightGradient)
+        yield from eqn.outvars if is_chosen and not is_gradient else ()

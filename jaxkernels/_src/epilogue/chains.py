@@ -8,18 +8,16 @@ import dataclasses
 import heapq
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard, cast
 
-import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jaxkernels._src.epilogue import operations
+from jaxkernels._src.epilogue import reading
 from jaxkernels._src.epilogue.program import Operand, Program, Step
 from jaxkernels._src.jaxprs import editing, views
 from jaxkernels._src.jaxprs.editing import Atom, type_of
 from jaxkernels._src.jaxprs.views import View
 
-_DTYPES = ("float32", "bfloat16", "float16", "bool")
 _MAX_STEPS = 96
 # With more, a chain of derivatives would have XLA write tensors that it would otherwise never form.
 _MAX_TENSORS = 2
@@ -43,15 +41,16 @@ class Graph:
                 self.users.setdefault(variable, []).append(number)
 
     def defined_at(self, atom: Atom) -> Position:
-        is_computed = isinstance(atom, Var) and atom in self._numbers
-        return self.positions[self._numbers[atom]] if is_computed else (-1,)
+        number = self._numbers.get(atom) if isinstance(atom, Var) else None
+        return (-1,) if number is None else self.positions[number]
 
     def reads_memory(self, number: int) -> bool:
         """Whether an equation needs its arguments stored. XLA can fuse those of the others."""
-        name = self.eqns[number].primitive.name
-        is_fusable = operations.exists(name, "float32") or operations.exists(name, "bool")
+        eqn = self.eqns[number]
+        name = eqn.primitive.name
         is_reduction = name.startswith("reduce_") and "window" not in name
-        return number in self.taken or not (is_fusable or is_reduction or name in views.MOVES)
+        is_fusable = reading.is_elementwise(eqn) or is_reduction or name in views.MOVES
+        return number in self.taken or not is_fusable
 
 
 class Argument(NamedTuple):
@@ -111,7 +110,7 @@ class Chain:
             elif limit is None:
                 limit = position
 
-    def _has(self, atom: Atom) -> bool:
+    def _has(self, atom: Atom) -> TypeGuard[Var]:
         return isinstance(atom, Var) and atom in self._values
 
     def _take(self, eqn: JaxprEqn) -> bool:
@@ -125,15 +124,8 @@ class Chain:
             if moved:
                 self._values[result] = step, moved
             return bool(moved)
-        dtypes = [str(type_of(atom).dtype) for atom in (*eqn.invars, result)]
-        if (
-            not operations.exists(name, dtypes[0])
-            or not set(dtypes) <= set(_DTYPES)
-            or eqn.params.get("accuracy") is not None
-            or (name == "select_n" and len(eqn.invars) != 3)
-            or type_of(result).shape != view.shape
-            or any(other != view for _, other in own)
-        ):
+        is_aligned = type_of(result).shape == view.shape and all(other == view for _, other in own)
+        if not (is_aligned and reading.is_elementwise(eqn)):
             return False
         others = {i: self._read(a, view) for i, a in enumerate(eqn.invars) if not self._has(a)}
         arguments = [*self._arguments, *others.values()]
@@ -141,28 +133,21 @@ class Chain:
         if any(other is None for other in others.values()) or tensors > _MAX_TENSORS:
             return False
         inputs = [
-            self._add_input(others[i], dtypes[i]) if i in others else self._values[atom][0]
+            self._add_input(others[i], atom) if i in others else self._values[cast(Var, atom)][0]
             for i, atom in enumerate(eqn.invars)
         ]
         self._values[result] = len(self._steps), view
         self._variables[len(self._steps)] = result
-        self._steps.append(Step(name, dtypes[-1], tuple(inputs), eqn.params.get("y")))
+        self._steps.append(reading.step(eqn, inputs))
         return True
 
     def _read(self, atom: Atom, like: View) -> Argument | float | None:
         """`atom` as an operand of sums that are arranged as `like`, or its value if it is known."""
         producers = self._graph.producers
         source, view = views.source(atom, producers)
-        size, dtype = type_of(source).size, type_of(source).dtype
-        if size == 1:
-            eqn = producers.get(source) if isinstance(source, Var) else None
-            known = (
-                eqn.invars[0] if eqn and eqn.primitive.name == "convert_element_type" else source
-            )
-            if isinstance(known, Literal) and not isinstance(known.val, complex):
-                with np.errstate(over="ignore"):
-                    return float(np.asarray(known.val).astype(dtype).astype(float).item())
-            return Argument(Operand.SCALAR, source)
+        if (size := type_of(source).size) == 1:
+            number = reading.constant(source, producers)
+            return Argument(Operand.SCALAR, source) if number is None else number
         step, end = self._channel_stride, self._channel_stride * self._channels
         along_channels = tuple(
             stride // step if 0 < step <= stride and stride * extent <= end else 0
@@ -175,7 +160,8 @@ class Chain:
         is_whole = size == math.prod(like.shape)
         return Argument(Operand.TENSOR, atom, tuple(like.order)) if is_whole else None
 
-    def _add_input(self, found: Any, dtype: str) -> int:
+    def _add_input(self, found: Any, atom: Atom) -> int:
+        dtype = str(type_of(atom).dtype)
         if isinstance(found, Argument):
             self._steps.append(Step("operand", dtype, (), len(self._arguments)))
             self._arguments.append(found)
@@ -208,7 +194,7 @@ class Chain:
             return all(known[step] for step in needed)
 
         options = [stored, *(stored | {step} for step in reversed(self._variables))]
-        return sorted(next(filter(suffices, options))) or [0]
+        return sorted(next(option for option in options if suffices(option))) or [0]
 
     def fuse(self) -> Fusion:
         """Claims the chain, and moves it and its kernel to where all their operands exist."""

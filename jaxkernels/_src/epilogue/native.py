@@ -1,20 +1,17 @@
 """Runs an epilogue on sums that are still in registers, and stores its results."""
 
-import collections
 import contextlib
 import dataclasses
-import math
 from collections.abc import Callable, Iterator, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxkernels._src.epilogue import operations
-from jaxkernels._src.epilogue.program import Operand, Program, Step
-from jaxkernels._src.native import copies, functions, ir, kernel, refs, values
+from jaxkernels._src.epilogue import evaluation, operations
+from jaxkernels._src.epilogue.program import Operand, Program
+from jaxkernels._src.native import copies, ir, kernel
 from jaxkernels._src.native.control import loop
 from jaxkernels._src.native.refs import Ref
-from jaxkernels._src.native.values import Index, Value, fma
+from jaxkernels._src.native.values import Index, Value
 
 # An epilogue of more steps is run in a loop, not written out for each vector of a register tile.
 _MAX_UNROLLED = 10
@@ -65,7 +62,9 @@ class Output:
         def at_place(ref: Ref) -> Ref:
             return ref.shift(offset).shift(place.displacement)
 
-        def load(number: int) -> Value:
+        def load(number: int | None) -> Value:
+            if number is None:
+                return sums
             ref, kind = self.operands[number], self.program.operands[number]
             if kind is Operand.TENSOR:
                 return at_place(ref).load(sums.width)
@@ -73,7 +72,8 @@ class Output:
                 return ref.load().broadcast(sums.width)
             return ref.shift(channel).load(1 if one_channel else sums.width).broadcast(sums.width)
 
-        for ref, value in zip(self.results, _run(self.program, sums, load), strict=True):
+        found = evaluation.run(self.program.steps, self.program.results, sums.width, load)
+        for ref, value in zip(self.results, found, strict=True):
             at_place(ref).store(value)
 
     def store_tile(
@@ -107,46 +107,3 @@ class Output:
                 waiting[m, v].store(sums)
         for number in loop(len(rows)):
             store_row(number, [waiting[number, v].load(lanes) for v in range(len(starts))])
-
-
-def _run(program: Program, sums: Value, load: Callable[[int], Value]) -> list[Value]:
-    """The program's results, which are not yet rounded if they are only stored."""
-    steps = program.steps
-    uses = collections.Counter(i for step in steps for i in step.inputs)
-    found: list[Value] = []
-
-    def number(i: int) -> float | None:
-        is_number = steps[i].operation == "constant"
-        value = float.fromhex(str(steps[i].detail)) if is_number else math.nan
-        return None if math.isnan(value) else value
-
-    def compute(step: Step) -> Value:
-        name, arguments = step.operation, [found[i] for i in step.inputs]
-        if name == "sums":
-            return sums
-        if name == "operand":
-            return load(int(step.detail or 0))
-        if name == "constant":
-            element = ir.I1 if step.dtype == "bool" else ir.F32
-            return values.constant(element, float.fromhex(str(step.detail)), sums.width)
-        if name == "integer_pow":
-            return operations.integer_power(arguments[0], int(step.detail or 0))
-        if name == "convert_element_type":
-            return operations.convert(arguments[0], step.dtype)
-        for a, b in (step.inputs, step.inputs[::-1]) if len(step.inputs) == 2 else ():
-            # As XLA does, a product that is only added is not rounded first.
-            is_product = steps[a].operation == "mul" and steps[a].dtype == "float32"
-            if name in ("add", "add_any") and is_product and uses[a] == 1:
-                return fma(*(found[i] for i in steps[a].inputs), found[b])
-            # One instruction, since only one side can be NaN.
-            if name in ("max", "min") and (limit := number(b)) is not None:
-                return (functions.at_least if name == "max" else functions.at_most)(found[a], limit)
-        if name == "div" and 1e-30 < abs(divisor := number(step.inputs[1]) or 0) < 1e30:
-            return arguments[0] * (1 / divisor)  # As XLA does, too.
-        return (operations.ON_FLOATS.get(name) or operations.ON_BOOLEANS[name])(*arguments)
-
-    for i, step in enumerate(steps):
-        value = compute(step)
-        is_exact = step.operation in ("operand", "constant") or not uses[i]
-        found.append(value if is_exact else refs.rounded(value, jnp.dtype(step.dtype)))
-    return [found[i] for i in program.results]

@@ -21,13 +21,11 @@ class Identity:
         numbers = {variable: number for number, variable in enumerate(defined)}
 
         def of_atoms(atoms: Any) -> Hashable:
-            return tuple(
-                numbers[a] if isinstance(a, Var) else (a.aval, _of_constant(a.val)) for a in atoms
-            )
+            return tuple(numbers[a] if isinstance(a, Var) else of_atom(a) for a in atoms)
 
         self._parts = (
             tuple(variable.aval for variable in inputs),
-            tuple((_of_operation(eqn), of_atoms(eqn.invars)) for eqn in jaxpr.eqns),
+            tuple((of_operation(eqn), of_atoms(eqn.invars)) for eqn in jaxpr.eqns),
             of_atoms(jaxpr.outvars),
         )
         self._hash = hash(self._parts)
@@ -61,6 +59,10 @@ def _of_constant(value: Any) -> Hashable:
     return np.asarray(value).tobytes() if is_number and np.ndim(value) == 0 else SameObject(value)
 
 
+def of_atom(atom: editing.Atom) -> Hashable:
+    return atom if isinstance(atom, Var) else (atom.aval, _of_constant(atom.val))
+
+
 def _of_parameter(value: Any) -> Hashable:
     if isinstance(value, Jaxpr | ClosedJaxpr):
         jaxpr, constants = editing.opened(value)
@@ -70,7 +72,7 @@ def _of_parameter(value: Any) -> Hashable:
     return value if isinstance(value, Hashable) else SameObject(value)
 
 
-def _of_operation(eqn: JaxprEqn) -> Hashable:
+def of_operation(eqn: JaxprEqn) -> Hashable:
     is_custom = eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
     names = ["call_jaxpr"] if is_custom else sorted(eqn.params)
     return eqn.primitive, eqn.ctx, tuple(_of_parameter(eqn.params[name]) for name in names)

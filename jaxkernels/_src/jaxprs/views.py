@@ -79,13 +79,20 @@ class View(NamedTuple):
         ).reshaped(shape)
 
 
-def source(atom: Atom, producers: Mapping[Var, JaxprEqn]) -> tuple[Atom, View]:
-    """The earliest array of which `atom` is a view, and that view."""
-    moves = []
-    while isinstance(atom, Var) and atom in producers and producers[atom].primitive.name in MOVES:
+def source(
+    atom: Atom, producers: Mapping[Var, JaxprEqn], layouts: Mapping[Var, View] | None = None
+) -> tuple[Atom, View]:
+    """The earliest array of which `atom` is a view, and that view.
+
+    It is a view of that array's memory if `layouts` has the array, and else of its row-major order.
+    """
+    moves, layouts = [], layouts or {}
+    while isinstance(atom, Var) and atom in producers and atom not in layouts:
+        if producers[atom].primitive.name not in MOVES:
+            break
         moves.append(producers[atom])
         atom = moves[-1].invars[0]
-    view = View.whole(type_of(atom).shape)
+    view = (layouts.get(atom) if isinstance(atom, Var) else None) or View.whole(type_of(atom).shape)
     for eqn in reversed(moves):
         if moved := view.through(eqn):
             view = moved
