@@ -1,15 +1,53 @@
 """`jaxkernels.accelerate` for functions that change NNX modules."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import jax
 from flax import nnx
 
 from jaxkernels._src.accelerate import api
+from jaxkernels._src.jaxprs import identity
 
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
+# Names the context in which Flax matches the objects inside the function with those outside.
+_TAG = "jaxkernels.accelerate"
+
+
+def _is_object(value: Any) -> bool:
+    return isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def _replaced(tree: Any, is_wanted: Callable[[Any], bool], function: Callable[[Any], Any]) -> Any:
+    return jax.tree.map(lambda x: function(x) if is_wanted(x) else x, tree, is_leaf=is_wanted)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Split:
+    graph: Any = dataclasses.field(metadata={"static": True})
+    state: Any
+
+
+def _split(tree: Any) -> Any:
+    with nnx.split_context(_TAG) as context:
+        return _replaced(tree, _is_object, lambda node: _Split(*context.split(node)))
+
+
+def _merged(tree: Any, *, inner: bool) -> Any:
+    with nnx.merge_context(_TAG, inner) as context:
+        return _replaced(
+            tree, lambda x: isinstance(x, _Split), lambda x: context.merge(x.graph, x.state)
+        )
+
+
+def _contents(node: Any) -> tuple[Any, ...]:
+    """Equal before and after a call that has not changed `node`."""
+    leaves, structure = jax.tree.flatten(nnx.split(node))
+    return structure, *map(identity.SameObject, leaves)
 
 
 def accelerate(fun: Callable[_P, _Result]) -> Callable[_P, _Result]:
@@ -39,17 +77,23 @@ def accelerate(fun: Callable[_P, _Result]) -> Callable[_P, _Result]:
     # A module that is called, or whose method is, is an argument like the others.
     owner = getattr(fun, "__self__", fun)
     module = owner if isinstance(owner, nnx.Module) else None
+    call: Any = getattr(fun, "__func__", type(fun).__call__)
 
-    def call(module: Any, args: Any, kwargs: Any) -> Any:
-        if module is None:
-            return fun(*args, **kwargs)
-        return (module if owner is fun else getattr(module, fun.__name__))(*args, **kwargs)
-
-    lifted: Any = nnx.split_inputs(api.accelerate(nnx.merge_inputs(call)))
+    @api.accelerate
+    def pure(inputs: Any) -> Any:
+        module, args, kwargs = inputs = _merged(inputs, inner=True)
+        objects = [*filter(_is_object, jax.tree.leaves(inputs, _is_object))]
+        before = [*map(_contents, objects)]
+        result = fun(*args, **kwargs) if module is None else call(module, *args, **kwargs)
+        # Flax refuses any write to a module that a `jit` closes over, even of the same values.
+        changed = [x for x, old in zip(objects, before, strict=True) if _contents(x) != old]
+        return _split((changed, result))
 
     @functools.wraps(fun, updated=())
     def accelerated(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
-        result: _Result = lifted(module, args, kwargs)
+        with nnx.update_context(_TAG):
+            # Merging writes the changes into the caller's objects.
+            result: _Result = _merged(pure(_split((module, args, kwargs))), inner=False)[1]
         return result
 
     return accelerated
