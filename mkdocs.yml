@@ -9,6 +9,7 @@ watch: [jaxkernels, README.md, CHANGELOG.md, WORKSPACE-notes.md]
 nav:
   - Home: README.md
   - Using it:
+      - docs/accelerate.md
       - docs/operators.md
       - docs/sampling.md
       - docs/detection.md

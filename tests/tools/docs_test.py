@@ -11,8 +11,8 @@ ROOT = pathlib.Path(__file__).parents[2]
 def examples():
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))):
         blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-        # tests/ecosystem runs the page that needs Flax and Equinox.
-        if blocks and page.stem != "flax":
+        # tests/ecosystem runs the pages that need model libraries.
+        if blocks and page.stem not in ("accelerate", "flax"):
             yield page.stem, "\n".join(blocks)
 
 
