@@ -1,30 +1,57 @@
-"""Turns LLVM IR into machine code for this processor, and loads it."""
+"""Turns LLVM IR into machine code for this processor, and loads it.
+
+LLVM is large, so each function imports it, and a program without kernels never does.
+"""
 
 import functools
+import struct
 import threading
-
-from llvmlite import binding
+from typing import Any
 
 from jaxkernels._src.native import target
 
-_lock = threading.Lock()
+# IR as text changes between LLVM's major versions, and LLVM aborts on some that it does not expect.
+_LLVM = 22
+_RUNS_OF_A_BUILDER = 128
+_ELF_ALLOCATED, _ELF_EXECUTABLE = 2, 4
 
 
-def _machine() -> binding.TargetMachine:
+def check() -> None:
+    """Raises an error unless this llvmlite can compile our IR, and the result may run."""
+    from llvmlite import binding
+
+    if (major := binding.llvm_version_info[0]) != _LLVM:
+        raise RuntimeError(f"it has LLVM {major}, and the kernels are written for LLVM {_LLVM}")
+    binding.check_jit_execution()
+
+
+def identity() -> tuple[Any, ...]:
+    """All that `object_code` depends on, but for its argument and our source."""
+    import llvmlite
+    from llvmlite import binding
+
+    processor = binding.get_default_triple(), binding.get_host_cpu_name(), target.instructions()
+    return llvmlite.__version__, binding.llvm_version_info, processor
+
+
+def _machine() -> Any:
+    from llvmlite import binding
+
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    features = target.features().flatten()
+    features = [f"{'+' if has else '-'}{name}" for name, has in sorted(target.features().items())]
     if target.features().get("avx512f"):
-        features += ",-prefer-256-bit"
+        features.append("-prefer-256-bit")
     return binding.Target.from_default_triple().create_target_machine(
-        binding.get_host_cpu_name(), features, opt=2, jit=True
+        binding.get_host_cpu_name(), ",".join(features), opt=2, jit=True
     )
 
 
-def _optimised(text: str, machine: binding.TargetMachine) -> binding.ModuleRef:
-    # A context of its own is freed with the module; the global one keeps every constant.
-    module = binding.parse_assembly(text, binding.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+@functools.cache
+def _passes() -> Any:
+    """Made once, since llvmlite never frees a pass manager."""
+    from llvmlite import binding
+
     # Kernels are unrolled and vectorised as they are written. LLVM's -O1 pipeline made them no
     # faster than these passes do, and took six times as long.
     passes = binding.ModulePassManager()
@@ -33,27 +60,77 @@ def _optimised(text: str, machine: binding.TargetMachine) -> binding.ModuleRef:
     passes.add_instruction_combine_pass()
     passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
-    return module
+    return passes
+
+
+class _Tools(threading.local):
+    """llvmlite leaks 1.5 KB with each pass builder, so one serves many runs.
+
+    Each run leaves a callback in it, which slows later runs and points into the thread's stack.
+    """
+
+    runs = 0
+
+    def take(self) -> tuple[Any, Any]:
+        """A target machine and its pass builder."""
+        from llvmlite import binding
+
+        if self.runs % _RUNS_OF_A_BUILDER == 0:
+            machine, options = _machine(), binding.PipelineTuningOptions()
+            self._pair = machine, binding.create_pass_builder(machine, options)
+        self.runs += 1
+        return self._pair
+
+
+_tools = _Tools()
 
 
 def object_code(text: str) -> bytes:
-    machine = _machine()
-    code: bytes = machine.emit_object(_optimised(text, machine))
+    from llvmlite import binding
+
+    machine, builder = _tools.take()
+    # A context of its own is freed with the module; the global one keeps every constant.
+    module = binding.parse_assembly(text, binding.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    _passes().run(module, builder)
+    code: bytes = machine.emit_object(module)
     return code
 
 
-@functools.cache
-def _engine() -> binding.ExecutionEngine:
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
+def _constants_as_code(code: bytes) -> bytes:
+    """Marks every loaded section of an ELF object as executable.
+
+    Linux allows a process about 65,000 memory maps, and joins neighbours with equal permissions.
+    So kernels share maps, where each would otherwise take two.
+    """
+    if not code.startswith(b"\x7fELF"):
+        return code
+    marked = bytearray(code)
+    first, size, count = struct.unpack_from("=40xQ10xHH", code)
+    for flags_at in range(first + 8, first + size * count, size):
+        (flags,) = struct.unpack_from("=Q", code, flags_at)
+        if flags & _ELF_ALLOCATED:
+            struct.pack_into("=Q", marked, flags_at, flags | _ELF_EXECUTABLE)
+    return bytes(marked)
 
 
-def load(code: bytes, symbol: str) -> int:
-    """The address of a function of `code`, which stays in memory for good."""
-    with _lock:
-        _engine().add_object_file(binding.ObjectFileRef.from_data(code))
-        _engine().finalize_object()
-        address: int = _engine().get_function_address(symbol)
-    if not address:
-        raise ValueError(f"the machine code has no function {symbol}")
-    return address
+class Library:
+    """Loaded machine code, which stays in memory as long as this object does."""
+
+    def __init__(self, code: bytes, **imported_addresses: int) -> None:
+        from llvmlite import binding
+
+        for name, address in imported_addresses.items():
+            binding.add_symbol(name, address)
+        # An engine frees its code all at once. It needs a module only to be created.
+        empty = binding.parse_assembly("")
+        self._engine = binding.create_mcjit_compiler(empty, _machine())
+        self._engine.remove_module(empty)
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(_constants_as_code(code)))
+        self._engine.finalize_object()
+
+    def address(self, function: str) -> int:
+        address: int = self._engine.get_function_address(function)
+        if not address:
+            raise ValueError(f"the machine code has no function {function}")
+        return address
