@@ -193,6 +193,7 @@ class ImportsTest(absltest.TestCase):
             allowed = {"jax", "numpy", *(["absl"] if module.startswith("bench.") else [])}
             allowed |= {"llvmlite"} if module.startswith("_src.native.") else set()
             allowed |= {"jaxlib"} if module == "_src.pallas.gpu.access" else set()
+            allowed |= {"keras"} if module == "_src.accelerate.snapshot" else set()
             allowed |= {"flax"} if module.startswith("nnx.") else set()
             for name in _imported_names(path):
                 package = name.split(".")[0]
