@@ -1,6 +1,7 @@
-"""Unedited models of five libraries under `accelerate` and `prepare`, against their plain selves."""
+"""Unedited models of five libraries under `accelerate` and `prepare`, against plain JAX."""
 
 import functools
+from unittest import mock
 
 import extras
 import jax
@@ -10,6 +11,7 @@ import support
 from absl.testing import absltest, parameterized
 
 import jaxkernels as jk
+from jaxkernels._src.accelerate import api
 
 extras.require("equinox", "flax", "haiku", "keras", "optax")
 
@@ -150,6 +152,10 @@ class NnxTest(_Test):
         fast = jaxkernels.nnx.accelerate(library_models.nnx_model())
         self.assert_same(self.run_on_kernels(jax.jit(fast), _IMAGES), _network("nnx").plain[0])
 
+    def test_prepare_takes_a_jitted_module(self):
+        run = jk.prepare(nnx.jit(library_models.nnx_model()))
+        self.assert_same(run(_IMAGES), _network("nnx").plain[0])
+
     def test_new_variables_and_returned_modules_are_kept(self):
         @jaxkernels.nnx.accelerate
         def record(model, x, *, name):
@@ -206,7 +212,9 @@ class KerasTest(_Test):
             predictions = model.predict(_IMAGES, verbose=0)
             return np.float32(history["loss"]), predictions, model.get_weights()
 
-        self.assert_same(results(jk.accelerate), results(lambda step: step))
+        with mock.patch.object(api, "rewrite", wraps=api.rewrite) as rewrite:
+            self.assert_same(results(jk.accelerate), results(lambda step: step))
+        self.assertGreaterEqual(rewrite.call_count, 2, "Keras did not compile both steps")
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ class Functional(NamedTuple):
 
 
 def trained(tree):
-    """With random arrays, since a fresh norm does nothing. Vectors are positive, as variances are."""
+    """With random arrays, since a fresh norm does nothing. Vectors are positive, for variances."""
     rng = np.random.default_rng(0)
 
     def draw(leaf):

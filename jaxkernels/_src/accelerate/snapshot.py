@@ -26,7 +26,7 @@ def is_on_host(array: Any) -> bool:
 
 def _of_array(array: Any) -> Snapshot:
     if isinstance(array, np.ndarray):
-        kept = array.copy()
+        kept: Any = array.copy()
     elif isinstance(array, jax.core.Tracer) or jax.typeof(array).weak_type:
         kept = array
     elif is_on_host(array):
@@ -58,7 +58,10 @@ def _is_plain(value: Any) -> bool:
     kind: Any = type(value)
     has_hooks = hasattr(kind, "__getattr__") or hasattr(kind, "__del__")
     is_python = kind.__new__ is object.__new__ or kind is types.SimpleNamespace
-    return is_python and not has_hooks and hasattr(value, "__dict__")
+    if has_hooks or not is_python or not hasattr(value, "__dict__"):
+        return False
+    # A transformed function, such as that of `nnx.jit`, is known to its library by identity.
+    return "__wrapped__" not in vars(value)
 
 
 def _is_container(value: Any) -> bool:
@@ -105,6 +108,7 @@ class _Search:
                 )
             self.keras_variables += [(v, _of_array(v.value)) for v in value.variables]
             return None
+        tree: Any
         leaves, tree = jax.tree.flatten(value, _is_container)
         if len(leaves) != 1 or leaves[0] is not value:
             return self._made(lambda *leaves: tree.unflatten(leaves), leaves, depth)
@@ -187,6 +191,7 @@ def _partial(function: Any, args: Any, keywords: Any) -> Any:
 
 
 def _with_keras_values(function: Any, values: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # Keras is no dependency, but whoever has one of its layers has imported it.
     import keras  # type: ignore[import-untyped]
 
     with keras.StatelessScope([(variable, value()) for variable, value in values]):
@@ -194,7 +199,7 @@ def _with_keras_values(function: Any, values: Any, /, *args: Any, **kwargs: Any)
 
 
 def bound(fun: Any, weights: tuple[Any, ...]) -> Snapshot:
-    """`functools.partial(fun, *weights)`, with the arrays in `weights` and those that `fun` holds."""
+    """`functools.partial(fun, *weights)`, with the arrays that `weights` and `fun` hold now."""
     in_fun, in_weights = _Search(converts_numpy=False), _Search(converts_numpy=True)
     get_fun = in_fun.of(fun) or _constant(fun)
     get_weights = in_weights.of(weights) or _constant(weights)
