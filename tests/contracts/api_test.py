@@ -194,7 +194,7 @@ class ImportsTest(absltest.TestCase):
             allowed |= {"llvmlite"} if module.startswith("_src.native.") else set()
             allowed |= {"jaxlib"} if module == "_src.pallas.gpu.access" else set()
             allowed |= {"keras"} if module == "_src.accelerate.snapshot" else set()
-            allowed |= {"flax"} if module.startswith("nnx.") else set()
+            allowed |= {"flax"} if module.startswith(("nnx.", "_src.accelerate.modules")) else set()
             for name in _imported_names(path):
                 package = name.split(".")[0]
                 if package != "jaxkernels" and package not in sys.stdlib_module_names:

@@ -1,6 +1,7 @@
 """Whole functions on our kernels."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -20,10 +21,13 @@ def _check_callable(name: str, fun: object) -> None:
         raise TypeError(f"{name} takes a function, got {type(fun).__name__}")
 
 
-def _call_with_copies(fun: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """As under `jit`, a function gets containers of its own, in which no tracer can leak out."""
-    args, kwargs = jax.tree.map(lambda leaf: leaf, (args, kwargs))
-    return fun(*args, **kwargs)
+def _call(run: Callable[[Callable[[], Any]], Any], fun: Any, args: Any, kwargs: Any) -> Any:
+    """`run(lambda: fun(*args, **kwargs))`. Only a program that has imported NNX can hold a module."""
+    if "flax.nnx" not in sys.modules:
+        return run(lambda: fun(*args, **kwargs))
+    from jaxkernels._src.accelerate import modules
+
+    return modules.call(run, fun, args, kwargs)
 
 
 def accelerate(fun: Callable[_P, _Result]) -> Callable[_P, _Result]:
@@ -39,7 +43,7 @@ def accelerate(fun: Callable[_P, _Result]) -> Callable[_P, _Result]:
 
     Args:
       fun: a function that JAX can trace. Arguments and results that are no arrays pass through
-        untraced. If it changes Flax NNX modules, use `jaxkernels.nnx.accelerate`.
+        untraced. Changes to Flax NNX objects among the arguments are kept.
 
     Returns:
       A function with the same signature, and the same results up to rounding.
@@ -59,7 +63,7 @@ def accelerate(fun: Callable[_P, _Result]) -> Callable[_P, _Result]:
 
     @functools.wraps(fun, updated=())
     def accelerated(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
-        result: _Result = deferred.call(rewrite, lambda: _call_with_copies(fun, args, kwargs))
+        result: _Result = _call(functools.partial(deferred.call, rewrite), fun, args, kwargs)
         return result
 
     return accelerated
@@ -78,8 +82,8 @@ def prepare(fun: Callable[..., _Result], *weights: Any) -> Callable[..., _Result
       *weights: its first arguments. Later changes to them have no effect.
 
     Returns:
-      `run`, for which `run(*args)` is `fun(*weights, *args)`. Numbers among `args` are traced, while
-      flags, strings and other objects are static.
+      `run`, for which `run(*args)` is `fun(*weights, *args)`. Numbers among `args` are traced,
+      while flags, strings and other objects are static.
 
     Examples:
       >>> import jax
@@ -118,7 +122,8 @@ def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
       2
     """
     _check_callable("explain", fun)
-    leaves, tree = jax.tree.flatten((args, kwargs))
+    # A model that is a pytree is copied with the arguments, so that tracing does not change it.
+    leaves, tree = jax.tree.flatten((fun, args, kwargs))
     refusal = choice.device_refusal(leaves)
     if isinstance(fun, prepared.Prepared) and not refusal:
         program, _ = fun.program(*args, **kwargs)
@@ -130,7 +135,8 @@ def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     shapes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
 
     def call(arrays: dict[int, Any]) -> Any:
-        args, kwargs = tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+        copies = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
+        fun, args, kwargs = jax.tree.unflatten(tree, copies)
         return fun(*args, **kwargs)
 
     jaxpr, *_ = editing.trace_results(call, shapes)

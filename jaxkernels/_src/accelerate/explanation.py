@@ -38,6 +38,9 @@ class Explanation(str):
         table.rows = rows
         return table
 
+    def __getnewargs__(self) -> Any:
+        return (self.rows,)
+
     def __repr__(self) -> str:
         return str(self)
 
@@ -85,8 +88,8 @@ def rows(jaxpr: Jaxpr, refusal: str | None, scope: str = "") -> Iterator[Row]:
             shapes = _shapes(eqn.invars[:2], eqn.outvars[0])
             yield Row(own, operation.name, shapes, "XLA" if reason else "native", reason or "")
         elif name.startswith(_ON_XLA):
-            reason = refusal or rewrite.match(eqn, context) or "no kernel computes this reduction"
-            yield Row(own, name, _shapes(eqn.invars[:2], eqn.outvars[0]), "XLA", str(reason))
+            why = refusal or rewrite.match(eqn, context) or "no kernel computes this reduction"
+            yield Row(own, name, _shapes(eqn.invars[:2], eqn.outvars[0]), "XLA", str(why))
         elif name == "linear_map":
             yield from rows(_of_linear_map(eqn), refusal, own)
         for body in editing.bodies(eqn):

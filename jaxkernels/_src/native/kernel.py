@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import dataclasses
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ import numpy.typing as npt
 
 from jaxkernels._src.native import ir, refs, runtime, values
 from jaxkernels._src.native.control import ceil_div, finish, repeat_while, when
-from jaxkernels._src.native.ir import I64, POINTER
+from jaxkernels._src.native.ir import I32, I64, POINTER
 from jaxkernels._src.native.refs import CACHE_LINE, Ref
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, Value
@@ -27,6 +28,7 @@ from jaxkernels._src.native.values import Index, Value
 # What the threads' private scratch, or the partial sums of a stage, may take beyond the size of the
 # kernel's own arrays.
 SPARE_BYTES = 24 << 20
+_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
 
 
 @dataclasses.dataclass
@@ -180,11 +182,15 @@ class Source:
 
 
 def write(
-    kernel: Callable[..., None], arrays: Sequence[jax.ShapeDtypeStruct], depth: int, on: Target
+    kernel: Callable[..., None],
+    arrays: Sequence[jax.ShapeDtypeStruct],
+    depth: int,
+    on: Target,
+    arguments: int = 0,
 ) -> Source:
     """LLVM IR that runs `kernel` once for each index of the `depth` leading axes of `arrays`.
 
-    Those axes broadcast against each other.
+    Those axes broadcast against each other. The first `arguments` of the arrays are only read.
     """
     module = ir.Module()
     state = _write_task(module, kernel, arrays, depth, on)
@@ -196,17 +202,34 @@ def write(
         places = values.unravel(repeat, repeats) if depth else []
         addresses = Ref.to(buffers, [len(arrays) + 2], np.int64, checked=False)
         pointers = [addresses[i].load().cast("inttoptr", POINTER) for i in range(addresses.size)]
+        affordable = max(state.budget // max(state.private_bytes, 1), 2)
+        workers = min(on.threads, state.tasks, affordable)
+        scratch = state.shared_bytes, workers * state.private_bytes
+        with when(number.equals(0)):
+            sizes = [*(_bytes(array.shape, array.dtype) for array in arrays), *scratch]
+            for pointer, size in zip(pointers[arguments:], sizes[arguments:], strict=True):
+                _ask_for_huge_pages(pointer, size)
         for i, array in enumerate(arrays):
             at = [p if size > 1 else 0 for p, size in zip(places, array.shape, strict=False)]
             whole = Ref.to(pointers[i], array.shape, array.dtype, checked=False)
             pointers[i] = whole[tuple(at)].pointer
         pointers[-1] = refs.moved(pointers[-1], worker * state.private_bytes)
-        arguments = ", ".join(map(str, (local, repeat * state.tasks, done, *pointers)))
-        finish(Value(ir.current().run(f"call i64 @task({arguments})"), I64))
-    affordable = max(state.budget // max(state.private_bytes, 1), 2)
-    workers = min(on.threads, state.tasks, affordable)
-    scratch = state.shared_bytes, workers * state.private_bytes
+        operands = ", ".join(map(str, (local, repeat * state.tasks, done, *pointers)))
+        finish(Value(ir.current().run(f"call i64 @task({operands})"), I64))
     return Source(str(module), state.algorithms, state.tasks * math.prod(repeats), workers, scratch)
+
+
+def _ask_for_huge_pages(pointer: Value, size: int) -> None:
+    """For a buffer that the kernel writes. NumPy asks the same for its large arrays.
+
+    glibc maps a program's temporaries anew for each run once they pass 32 MiB. Faulting them in
+    took fifteen times as long in small pages, and a third of a training step.
+    """
+    if sys.platform == "linux" and size >= _HUGE_PAGE // 4:
+        start = pointer.cast("ptrtoint", I64)
+        first, end = (address & -_HUGE_PAGE for address in (start, start + (size + _HUGE_PAGE - 1)))
+        advice = values.constant(I32, _MADV_HUGEPAGE)
+        values.call("madvise", I32, first.cast("inttoptr", POINTER), end - first, advice)
 
 
 def _write_task(

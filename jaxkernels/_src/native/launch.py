@@ -46,9 +46,11 @@ def _warn_once(reason: str) -> None:
     )
 
 
-def prepare(operation: Writer, arrays: tuple[jax.ShapeDtypeStruct, ...], depth: int) -> _Call:
+def prepare(
+    operation: Writer, arrays: tuple[jax.ShapeDtypeStruct, ...], depth: int, arguments: int = 0
+) -> _Call:
     """Compiles the kernel. Returns the sizes of its scratch and the call's attributes."""
-    scratch_bytes, attributes = _prepare(operation, arrays, depth, target.current())
+    scratch_bytes, attributes = _prepare(operation, arrays, depth, target.current(), arguments)
     return scratch_bytes, {
         name: value if isinstance(value, str) else np.int64(value)
         for name, value in attributes.items()
@@ -57,9 +59,13 @@ def prepare(operation: Writer, arrays: tuple[jax.ShapeDtypeStruct, ...], depth: 
 
 @cache.remembered
 def _prepare(
-    operation: Writer, arrays: tuple[jax.ShapeDtypeStruct, ...], depth: int, on: target.Target
+    operation: Writer,
+    arrays: tuple[jax.ShapeDtypeStruct, ...],
+    depth: int,
+    on: target.Target,
+    arguments: int,
 ) -> _Call:
-    source = kernel.write(operation.write, arrays, depth, on)
+    source = kernel.write(operation.write, arrays, depth, on, arguments)
     return [*map(int, source.scratch_bytes)], {
         **loader.build(source.text),
         "name": " ".join((operation.name, *source.algorithms)),

@@ -177,7 +177,7 @@ def _lower(ctx: Any, *operands: Any, operation: Operation, depth: int) -> Any:
 
 
 def _lower_kernel(ctx: Any, *operands: Any, operation: Kernel, depth: int) -> Any:
-    scratch, attributes = launch.prepare(operation, _arrays(ctx), depth)
+    scratch, attributes = launch.prepare(operation, _arrays(ctx), depth, len(operands))
     buffers = [_like(ctx.avals_out[0], [size], np.uint8) for size in scratch]
     extended = ctx.replace(avals_out=[*ctx.avals_out, *buffers])
     results = jax.ffi.ffi_lowering(entry.NAME)(extended, *operands, **attributes)
