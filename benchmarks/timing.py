@@ -28,6 +28,8 @@ FLAGS = flags.FLAGS
 # Thread pools spin for a while after their work, which would slow the next contestant.
 _PAUSE_S = 0.03
 _TURN_MS = 50
+# A turn's first call finds cold caches and memory, so any shorter call than this is made twice.
+_LONG_CALL_MS = 5000
 # A contestant this many times slower than the leader needs no more turns.
 _HOPELESS = 4
 
@@ -66,7 +68,7 @@ def fastest(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
             continue
         time.sleep(_PAUSE_S)
         times = [_measure.milliseconds(calls[name])]
-        while sum(times) < _TURN_MS or (len(times) < 2 and times[0] < 4 * _TURN_MS):
+        while sum(times) < _TURN_MS or (len(times) < 2 and times[0] < _LONG_CALL_MS):
             times.append(_measure.milliseconds(calls[name]))
         best[name] = min(best[name], *times)
     return best

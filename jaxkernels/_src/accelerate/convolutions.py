@@ -17,12 +17,13 @@ from jaxkernels._src.accelerate.match import Context, Match, Replacement
 from jaxkernels._src.epilogue.program import Program
 from jaxkernels._src.jaxprs import views
 from jaxkernels._src.jaxprs.editing import type_of
+from jaxkernels._src.jaxprs.views import View
 from jaxkernels._src.native import primitive
 from jaxkernels._src.ops.conv import from_lax, layers
 from jaxkernels._src.ops.conv.problem import UNIT_WINDOW, Problem, WeightLayout
 
 # XLA multiplies large matrices at the peak rate too, but cannot fuse an epilogue or pack ahead.
-_FEW_ROWS = 16
+_FEW_ROWS, _MANY_ROWS = 16, 128
 
 
 def convolution(eqn: JaxprEqn, context: Context) -> Match:
@@ -69,6 +70,9 @@ def dense(eqn: JaxprEqn, context: Context) -> Match:
     types = [*map(type_of, eqn.invars)]
     if reason := from_lax.type_refusal(eqn.params["precision"], *types, result):
         return reason
+    leading = [tuple(range(array.ndim - 1)) for array in types]
+    if not batch[0] and leading[0] and [*map(tuple, summed)] == leading:
+        return _dense_gradient(eqn)
     matrices = [side for side in (1, 0) if types[side].ndim == 2]
     if batch[0] or len(summed[0]) != 1 or not matrices:
         return "it is no product of rows with one matrix"
@@ -89,10 +93,9 @@ def dense(eqn: JaxprEqn, context: Context) -> Match:
     source, view = views.permuted_source(eqn.invars[side], context.producers)
     layout = WeightLayout.of_view(view, [1 - matrix_axis, matrix_axis], 1)
     assert layout is not None
-    window = dataclasses.replace(UNIT_WINDOW, size=count, out=count)
     others = [axis for axis in range(rows.ndim) if axis != row_axis]
     shape = *(rows.shape[axis] for axis in others), outputs
-    problem = Problem(1, (UNIT_WINDOW, window), layout)
+    problem = _dense_problem(count, layout)
     layer = layers.Convolution("dense", problem, shape, Program.storing(result.dtype))
 
     def run(x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -100,3 +103,24 @@ def dense(eqn: JaxprEqn, context: Context) -> Match:
         return y if side else jax.numpy.moveaxis(y, -1, 0)
 
     return Replacement(run, [eqn.invars[1 - side], source])
+
+
+def _dense_problem(rows: int, layout: WeightLayout) -> Problem:
+    return Problem(1, (UNIT_WINDOW, dataclasses.replace(UNIT_WINDOW, size=rows, out=rows)), layout)
+
+
+def _dense_gradient(eqn: JaxprEqn) -> Match:
+    """JAX writes that of the matrix with the cotangent first, and then transposes it."""
+    result = type_of(eqn.outvars[0])
+    outputs, inputs = result.shape
+    rows = type_of(eqn.invars[0]).size // outputs
+    if reason := match.refusal(eqn, is_tiny=rows * result.size < match.FEW_PRODUCTS):
+        return reason
+    if rows < _MANY_ROWS:
+        return "XLA is as fast"
+    layout = WeightLayout.of_view(View.whole((inputs, outputs)), [1, 0], 1)
+    assert layout is not None
+    layer = layers.WeightGradient(
+        "dense", _dense_problem(rows, layout), (inputs, outputs), str(result.dtype)
+    )
+    return Replacement(lambda g, x: primitive.run(layer, x, g)[0].T, eqn.invars)

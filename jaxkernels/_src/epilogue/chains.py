@@ -34,6 +34,8 @@ class Graph:
         self.positions: list[Position] = [(number,) for number in range(len(self.eqns))]
         self.results = {v: i for i, v in enumerate(editing.variables(jaxpr.outvars))}
         self.taken: set[int] = set()
+        # The equations whose results a kernel's epilogue does compute. XLA keeps the other taken ones.
+        self.fused: set[int] = set()
         self.users: dict[Var, list[int]] = {}
         self._numbers = {v: number for number, eqn in enumerate(self.eqns) for v in eqn.outvars}
         for number, eqn in enumerate(self.eqns):
@@ -50,7 +52,7 @@ class Graph:
         name = eqn.primitive.name
         is_reduction = name.startswith("reduce_") and "window" not in name
         is_fusable = reading.is_elementwise(eqn) or is_reduction or name in views.MOVES
-        return number in self.taken or not is_fusable
+        return number in self.fused or not is_fusable
 
 
 class Argument(NamedTuple):
@@ -207,6 +209,8 @@ class Chain:
         live = set(stored)
         for i in reversed(range(len(self._steps))):
             live.update(self._steps[i].inputs if i in live else ())
+        computed = {self._variables[step] for step in live if step in self._variables}
+        graph.fused.update(n for n in self._members if graph.eqns[n].outvars[0] in computed)
         numbers = dict(zip(sorted(live), itertools.count()))
         steps, arguments = [], list[Argument]()
         for step in (self._steps[i] for i in numbers):

@@ -21,6 +21,8 @@ _CALLS = {
     "closed_call": "call_jaxpr",
     "deferred": "jaxpr",
 }
+# These return their argument, once no transformation is left to tell the difference.
+_IDENTITIES = ("copy", "stop_gradient", "name")
 _LAYERS = ("conv_general_dilated", "dot_general", "reduce_window", "select_and_scatter", "native")
 # A longer function without a layer stays a call, which JAX lowers once however often it is made.
 _SHORT = 48
@@ -104,6 +106,8 @@ class Builder:
 
     def add(self, eqn: JaxprEqn, inlines: bool) -> Sequence[Atom]:
         """Appends `eqn` or the program that it calls, and returns the results."""
+        if inlines and eqn.primitive.name in _IDENTITIES:
+            return eqn.invars
         if inlines and (callee := _callee(eqn)):
             scope = eqn.source_info.name_stack
             if eqn.primitive.name == "jit":

@@ -9,9 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxkernels._src.jaxprs.editing import Atom, type_of
 
-# These return their argument, once no transformation is left to tell the difference.
-IDENTITIES = frozenset({"copy", "stop_gradient", "name"})
-MOVES = IDENTITIES | {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
+MOVES = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
 
 
 class View(NamedTuple):

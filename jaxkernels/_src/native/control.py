@@ -90,6 +90,15 @@ def pieces(size: int, step: int, *, unroll: int = 1) -> Iterator[tuple[Index, in
         yield whole, size - whole
 
 
+def even_pieces(size: int, most: int) -> Iterator[tuple[Index, int]]:
+    """As `pieces`, of sizes up to `most` that differ by at most 1."""
+    length, longer = divmod(size, ceil_div(size, most))
+    for start in loop(0, longer * (length + 1), length + 1):
+        yield start, length + 1
+    for start in loop(longer * (length + 1), size, length):
+        yield start, length
+
+
 @contextlib.contextmanager
 def when(condition: Value | bool) -> Iterator[None]:
     function = ir.current()

@@ -60,11 +60,7 @@ class Formula:
         if isinstance(atom, Var) and atom in self._inlined and type_of(atom).shape == self.shape:
             if atom not in self._known:
                 eqn = producers[atom]
-                inputs = [*map(self._read, eqn.invars)]
-                is_identity = eqn.primitive.name in views.IDENTITIES
-                self._known[atom] = (
-                    inputs[0] if is_identity else self._add(reading.step(eqn, inputs))
-                )
+                self._known[atom] = self._add(reading.step(eqn, [*map(self._read, eqn.invars)]))
             return self._known[atom]
         source, view = self._layouts.source(atom, self.shape)
         if (number := reading.constant(source, producers)) is not None:

@@ -45,8 +45,7 @@ def _is_large(atom: Atom) -> bool:
 
 
 def _is_elementwise(eqn: JaxprEqn) -> bool:
-    is_identity = eqn.primitive.name in views.IDENTITIES and reading.has_types(eqn)
-    return (is_identity or reading.is_elementwise(eqn)) and _is_large(eqn.outvars[0])
+    return reading.is_elementwise(eqn) and _is_large(eqn.outvars[0])
 
 
 def _is_gathering(eqn: JaxprEqn) -> bool:

@@ -173,7 +173,9 @@ def plan_gradient(problem: Problem, target: Target) -> Gradient:
     _, inputs, _, outputs = problem.weight.shape
     can_transpose = all(w.spread == 1 and w.boundary == "zeros" for w in problem.windows)
     # Few outputs would leave lanes idle.
-    is_transposed = can_transpose and outputs < min(inputs, target.lanes)
+    use_of_inputs, use_of_outputs = (n / ceil_div(n, target.lanes) for n in (inputs, outputs))
+    is_narrow = outputs < target.lanes or (problem.weight.shape[0] == 1 and outputs < inputs)
+    is_transposed = can_transpose and is_narrow and use_of_outputs * 1.05 < use_of_inputs
     summed = problem.transposed if is_transposed else problem
     axes = regions.of(summed)
     pixels = problem.batch * math.prod(axis.covered for axis in axes)

@@ -9,7 +9,15 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from jaxkernels._src.native import copies, kernel
-from jaxkernels._src.native.control import ceil_div, even_size, loop, unrolled
+from jaxkernels._src.native.control import (
+    Variable,
+    ceil_div,
+    even_pieces,
+    even_size,
+    loop,
+    overlapping,
+    unrolled,
+)
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, minimum, unravel
@@ -114,6 +122,8 @@ class Chunk:
         elements apart.
         """
         plan, tile = self._plan, self._plan.tile
+        if plan.taps == 1 and tile.groups == 1 and tile.along is Lanes.OUTPUTS:
+            return self._add_matrix_product(count, x, g, pitch, offsets)
         # Pixels that lie a multiple of 512 bytes apart share a few cache sets. A copy of a register
         # tile's inputs pays then, if several panels read it.
         gathers = tile.groups == 1 and plan.panels >= 4 and pitch % 128 == 0
@@ -122,11 +132,7 @@ class Chunk:
         upcoming = x.shift(tile.place(self.first_panel)[0] + last_tap)
         for i in loop(count):
             upcoming.shift(offsets(i)[0]).prefetch(min(plan.channels, _CHUNK_OUTPUTS), level=2)
-            source = g.shift(offsets(i)[1])
-            for panel in loop(plan.panels):
-                channels = source.shift(tile.place(self.first_panel + panel)[1])
-                for start in tile.starts:
-                    self._cotangents[panel, i, start].store(channels.shift(start).load(tile.lanes))
+            self._copy_cotangents(i, g.shift(offsets(i)[1]))
         for first in loop(0, self._count, self._height):
             entries = [self._entries[first:][m] for m in range(self._height)]
             if gathers:
@@ -149,6 +155,42 @@ class Chunk:
                     sums.add_outer(scalars, self._cotangents[panel, i:][j])
                 rows = [self._sums[panel, entry[1].load() :] for entry in entries]
                 sums.add_to([row[k] for row in rows for k in range(plan.depth)], is_first=False)
+
+    def _copy_cotangents(self, pixel: Index, source: Ref) -> None:
+        tile = self._plan.tile
+        for panel in loop(self._plan.panels):
+            channels = source.shift(tile.place(self.first_panel + panel)[1])
+            for start in tile.starts:
+                self._cotangents[panel, pixel, start].store(channels.shift(start).load(tile.lanes))
+
+    def _add_matrix_product(
+        self, count: Index, x: Ref, g: Ref, pitch: int, offsets: Callable[[Index], Sequence[Index]]
+    ) -> None:
+        """`add_block` for one tap, whose inputs can be copied as vectors and need no table."""
+        plan, tile = self._plan, self._plan.tile
+        x = x.shift(self._entries[0, 0].load())
+        samples = kernel.private(plan.pixels + 1, plan.inputs, staggered=True)
+        lanes = kernel.vector_width(plan.inputs)
+        for i in loop(count):
+            for k in overlapping(plan.inputs, lanes, unroll=4):
+                samples[i, k].store(x.shift(offsets(i)[0]).shift(k).load(lanes))
+            self._copy_cotangents(i, g.shift(offsets(i)[1]))
+        # Each register tile fetches its share of the pixels that are likely to come next.
+        last_x, last_g = offsets(count - 1)
+        next_x, next_g = x.shift(last_x), g.shift(last_g + tile.place(self.first_panel)[1])
+        share = ceil_div(plan.pixels, plan.panels * ceil_div(plan.inputs, tile.rows))
+        fetched = Variable(0)
+        for panel in loop(plan.panels):
+            for k, height in even_pieces(plan.inputs, tile.rows):
+                for i in loop(fetched.value, minimum(fetched.value + share, plan.pixels)):
+                    next_x.shift((i + 1) * pitch).prefetch(plan.inputs, level=2)
+                    next_g.shift((i + 1) * tile.outputs).prefetch(plan.panels * tile.width, level=2)
+                fetched.value += share
+                sums = Sums(tile, height)
+                for i, j in unrolled(count, 4):
+                    scalars = [samples[i:, k:][j, m] for m in range(height)]
+                    sums.add_outer(scalars, self._cotangents[panel, i:][j])
+                sums.add_to([self._sums[panel, k:][m] for m in range(height)], is_first=False)
 
     def store(self, gradient: Ref) -> None:
         plan, tile = self._plan, self._plan.tile

@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from jaxkernels._src.native import copies, kernel
-from jaxkernels._src.native.control import ceil_div, loop, unrolled, when
+from jaxkernels._src.native.control import even_pieces, loop, unrolled, when
 from jaxkernels._src.native.refs import Ref
-from jaxkernels._src.native.values import Index, Value, index, minimum, unravel
+from jaxkernels._src.native.values import Value, index, minimum, unravel
 from jaxkernels._src.ops.conv.native import products
 from jaxkernels._src.ops.conv.native.winograd import gradient_guard, transforms
 from jaxkernels._src.ops.conv.native.winograd.plans import Gradient as Plan
@@ -65,22 +65,12 @@ def _sums(p: Plan) -> Ref:
     return flat.view([p.tiling.points, *shape], [flat.strides[0], *flat[0].reshape(*shape).strides])
 
 
-def _even_rows(size: int, most: int) -> Iterator[tuple[Index, int]]:
-    """Starts and heights of register tiles that cover `size`, and differ in height by at most 1."""
-    count = ceil_div(size, most)
-    height, taller = divmod(size, count)
-    for start in loop(0, taller * (height + 1), height + 1):
-        yield start, height + 1
-    for start in loop(taller * (height + 1), size, height):
-        yield start, height
-
-
 def _multiply(p: Plan, samples: Ref, cotangents: Ref, result: Ref, is_first: Value) -> None:
     tiling, tile = p.tiling, p.tile
     for point in loop(tiling.points):
         for frame in loop(tiling.depth.kernel):
             for panel in loop(tile.panels):
-                for k, height in _even_rows(tile.inputs, tile.rows):
+                for k, height in even_pieces(tile.inputs, tile.rows):
                     sums = products.Sums(tile, height)
                     rows = result[point, frame, panel, k:]
                     rows.prefetch(height * tile.span)
