@@ -79,7 +79,11 @@ def rows(jaxpr: Jaxpr, refusal: str | None, scope: str = "") -> Iterator[Row]:
     for eqn in jaxpr.eqns:
         name, operation = eqn.primitive.name, eqn.params.get("operation")
         own = "/".join(filter(None, (scope, str(eqn.source_info.name_stack))))
-        if eqn.primitive is primitive.chosen_p:
+        if isinstance(operation, layers.Separable):
+            for layer in operation.layers:
+                name, shapes, _, fused = _of_layer(eqn, layer)
+                yield Row(own, name, shapes, "native bands" + ", packed" * layer.is_packed, fused)
+        elif eqn.primitive is primitive.chosen_p:
             if not isinstance(operation, layers.Pack | Sweep | Concatenation):
                 yield Row(own, *_of_layer(eqn, operation))
         elif name.startswith("native") and operation:

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, get_opaque_trace_state
 
-from jaxkernels._src.accelerate import folding, snapshot
-from jaxkernels._src.accelerate.rewrite import rewrite
+from jaxkernels._src.accelerate import folding, separable, snapshot
+from jaxkernels._src.accelerate.rewrite import layer_by_layer, rewrite
 from jaxkernels._src.jaxprs import deferred, editing
 
 # The programs of so many shapes are kept.
@@ -50,7 +50,8 @@ class Program:
 
     def on_kernels(self, copied_bytes: int) -> Jaxpr:
         arguments = self.jaxpr.invars[len(self.weights) :]
-        return folding.with_packing(rewrite(self.jaxpr, arguments), arguments, copied_bytes)
+        layers = layer_by_layer(self.jaxpr, arguments)
+        return separable.joined(folding.with_packing(layers, arguments, copied_bytes))
 
 
 class Prepared:

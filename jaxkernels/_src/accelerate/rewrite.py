@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jaxkernels._src.accelerate import convolutions, padding, pools
+from jaxkernels._src.accelerate import convolutions, padding, pools, separable
 from jaxkernels._src.accelerate.match import Context, Match, Replacement
 from jaxkernels._src.epilogue import fusing
 from jaxkernels._src.jaxprs import editing, flattening, sharing
@@ -36,8 +36,13 @@ def match(eqn: JaxprEqn, context: Context) -> Match | None:
     return matcher(eqn, context) if matcher else None
 
 
-def rewrite(jaxpr: Jaxpr, arguments: Iterable[Var] | None = None) -> Jaxpr:
-    """`jaxpr` on our kernels. Given `arguments`, its other inputs are weights that do not change."""
+def rewrite(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr` on our kernels."""
+    return separable.joined(layer_by_layer(jaxpr))
+
+
+def layer_by_layer(jaxpr: Jaxpr, arguments: Iterable[Var] | None = None) -> Jaxpr:
+    """With a kernel for each layer. Given `arguments`, the other inputs are fixed weights."""
     flat = sharing.shared(flattening.flattened(jaxpr))
     builder, context = flattening.Builder(flat), context_of(flat, arguments)
     for eqn in flat.eqns:

@@ -46,6 +46,8 @@ def _fitted(
 
 # (exp(r) - 1 - r) / r², whose fit never meets r = 0 exactly.
 _exp_rest = _fitted(lambda r: (math.expm1(r) - r) / r**2, -0.35, 0.351, 4)
+# (exp(r) - 1) / r, where a little less accuracy will do.
+_exp_slope = _fitted(lambda r: math.expm1(r) / r, -0.347, 0.348, 4)
 # erf(x) / x, of x².
 _erf_ratio = _fitted(lambda s: math.erf(s**0.5) / s**0.5, 0, 1, 6)
 # erfc(x) exp(x²) / t, of t - 1/2, for t = 2 / (2 + x).
@@ -77,12 +79,17 @@ def with_sign(magnitude: Value, like: Value) -> Value:
     return (_bits(magnitude) | (_bits(like) & _SIGN)).cast("bitcast", F32)
 
 
+def _split(x: Value, offset: int = 0) -> tuple[Value, Value]:
+    """`n + offset`, as the low bits of an integer, and `r`, for `x = n ln 2 + r`."""
+    shifted = fma(x, 1 / math.log(2), _ROUNDER + offset)
+    n = shifted - (_ROUNDER + offset)
+    return _bits(shifted), fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+
+
 def _reduced(x: Value) -> tuple[Value, Value]:
-    """`n` and `exp(r) - 1`, for `x = n ln 2 + r`. `n` is the low bits of an integer."""
-    shifted = fma(x, 1 / math.log(2), _ROUNDER)
-    n = shifted - _ROUNDER
-    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    return _bits(shifted), fma(_exp_rest(r), r * r, r)
+    """`n` and `exp(r) - 1`, for `x = n ln 2 + r`."""
+    n, r = _split(x)
+    return n, fma(_exp_rest(r), r * r, r)
 
 
 def _power_of_two(n: Value, offset: int = 0) -> Value:
@@ -110,9 +117,10 @@ def expm1(x: Value) -> Value:
 
 
 def logistic(x: Value) -> Value:
-    # At the upper limit the power is infinite, so the result is exactly 0.
-    n, rest = _reduced(at_least(at_most(-x, 89.5), -20.0))
-    return 0.5 / fma(rest + 1.0, _power_of_two(n, -1), 0.5)
+    # At the lower limit the power is infinite, so the result is exactly 0.
+    exponent, r = _split(-at_most(at_least(x, -89.5), 20.0), 126)
+    half_power = (exponent << 23).cast("bitcast", F32)
+    return 0.5 / fma(fma(_exp_slope(r), r, 1.0), half_power, 0.5)
 
 
 def tanh(x: Value) -> Value:

@@ -1,6 +1,7 @@
 """The native kernels of convolution, as calls that a program can hold."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,11 +10,12 @@ import numpy as np
 from jaxkernels._src.epilogue.native import Output
 from jaxkernels._src.epilogue.program import Program
 from jaxkernels._src.native import kernel
+from jaxkernels._src.native import target as targets
 from jaxkernels._src.native.primitive import Shape
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.ops.conv import plan as plans
-from jaxkernels._src.ops.conv.native import kernels
-from jaxkernels._src.ops.conv.native.packing import Packing, Weights
+from jaxkernels._src.ops.conv.native import bands, kernels
+from jaxkernels._src.ops.conv.native.packing import Packing, Source, Weights
 from jaxkernels._src.ops.conv.problem import Problem
 
 
@@ -33,6 +35,10 @@ class Convolution:
     def channel_axis(self) -> int:
         return 1 if self.problem.channels_first else len(self.shape) - 1
 
+    @property
+    def is_packed(self) -> bool:
+        return self.weights is not Weights.STORED
+
     def plan(self, target: Target) -> plans.Forward:
         return plans.forward(self.problem, self.packed_for or target, self.weights)
 
@@ -42,7 +48,50 @@ class Convolution:
     def write(self, *refs: Any) -> None:
         x, weight, *others = refs
         output, plan = Output.of(self.epilogue, others), self.plan(kernel.target())
-        kernels.convolve(self.problem, plan, x, weight, output, self.weights is not Weights.STORED)
+        kernels.convolve(self.problem, plan, x, weight, output, self.is_packed)
+
+
+@dataclasses.dataclass(frozen=True)
+class Separable:
+    """A depthwise convolution between two 1x1 layers, of which one may be missing.
+
+    It takes an image, and then for each layer its weight and its epilogue's operands.
+    """
+
+    name = "separable"
+    parts: tuple[Convolution | None, ...]
+    # Whether a plan exists depends on the number of cores, which must not change until it is used.
+    target: Target = dataclasses.field(default_factory=lambda: targets.current())
+
+    @property
+    def layers(self) -> list[Convolution]:
+        return [part for part in self.parts if part]
+
+    def plan(self) -> bands.Plan | None:
+        first, middle, last = (part and part.problem for part in self.parts)
+        return middle and bands.plan(first, middle, last, self.target)
+
+    def results(self, *arrays: Shape) -> list[Shape]:
+        return self.layers[-1].results()
+
+    def write(self, *refs: Any) -> None:
+        x, *others = refs
+        own: list[Any] = []
+        for part in self.parts:
+            own.append(None)
+            if part:
+                weight, *others = others
+                count = len(others) if part is self.layers[-1] else len(part.epilogue.operands)
+                output, others = Output.of(part.epilogue, others[:count]), others[count:]
+                shaped = output.viewed(
+                    functools.partial(
+                        kernels.image, shape=part.problem.output_shape, channels_first=False
+                    )
+                )
+                own[-1] = bands.Layer(Source(part.problem.weight, weight, part.is_packed), shaped)
+        plan: Any = self.plan()
+        kernel.label(plan.name)
+        bands.convolve(plan, x.reshape(*self.layers[0].problem.input_shape), *own)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -140,7 +140,7 @@ class _Step(NamedTuple):
         return self.outputs[output], self.channel
 
 
-def _steps(p: Plan, rows: _Rows, x: Ref, lines: Ref, line: Index, y: Ref) -> Iterator[_Step]:
+def _steps(p: Plan, rows: _Rows, x: Ref, lines: Ref, line: Index, y: Ref | None) -> Iterator[_Step]:
     """Loops over an output row, and meanwhile prefetches the next one of `y` and its new inputs.
 
     A strip visits its memory a vector of channels at a time, which the processor's own prefetcher
@@ -151,10 +151,11 @@ def _steps(p: Plan, rows: _Rows, x: Ref, lines: Ref, line: Index, y: Ref) -> Ite
     vectors = ceil_div(channels, lanes)
     steps, step = sum(strips.count for strips in p.strips) * vectors, Variable(0)
     rows.move_to(line)
-    upcoming = [
-        (rows.upcoming(), ceil_div(x.strides[-3] * p.axes[-2].input_per_output, steps)),
-        (y.reshape(*lines.shape)[line + 1], ceil_div(lines.strides[0], steps)),
-    ]
+    upcoming = []
+    if y is not None:
+        new_inputs = x.strides[-3] * p.axes[-2].input_per_output
+        upcoming.append((rows.upcoming(), ceil_div(new_inputs, steps)))
+        upcoming.append((y.reshape(*lines.shape)[line + 1], ceil_div(lines.strides[0], steps)))
     for strips in p.strips:
         for i in loop(strips.count):
             first = strips.first // last.output_step + i * ceil_div(strips.size, last.output_step)
@@ -178,26 +179,34 @@ def _products(p: Plan, step: _Step, row: Ref, low: int) -> Iterator[tuple[Value,
 
 def convolve(p: Plan, x: Ref, weight: Ref, output: Output) -> None:
     """`weight` is `(taps, 1, channels, 1)`, with contiguous channels."""
-    y, taps, x = output.places, p.axes[-1].kernel, copies.contiguous(x)
+    x, (*lines, width, _) = copies.contiguous(x), output.places.shape
+    least = _TASK_PRODUCTS // (width * weight.size)
+    for first, last in kernel.parallel_ranges(math.prod(lines), least):
+        convolve_lines(p, x, weight, output, first, last, prefetches=True)
+
+
+def convolve_lines(
+    p: Plan, x: Ref, weight: Ref, output: Output, first: Index, last: Index, *, prefetches: bool
+) -> None:
+    """Within a task, a range of the output's rows, counted through all images."""
+    y, taps = output.places, p.axes[-1].kernel
     (width, channels), pitch = y.shape[-2:], weight.strides[0]
     weight = weight.view([weight.shape[0] // taps, taps, channels], [taps * pitch, pitch, 1])
     lanes, lines = min(kernel.target().lanes, channels), y.reshape(-1, width, channels)
-    least = _TASK_PRODUCTS // (width * weight.size)
-    for first, last in kernel.parallel_ranges(lines.shape[0], least):
-        rows = _Rows(p.axes, x, y)
-        for line in loop(first, last):
-            for step in _steps(p, rows, x, lines, line, output.results[0]):
-                sums = [Variable(values.zeros(lanes)) for _ in range(step.strips.size)]
-                for row, number in rows:
-                    for low in range(0, taps, p.taps):
-                        factors = {
-                            tap: weight[number, tap, step.channel].load(lanes)
-                            for tap in range(low, min(low + p.taps, taps))
-                        }
-                        for value, use in _products(p, step, row, low):
-                            total = sums[use.output]
-                            total.value = fma(value, factors[use.tap], total.value)
-                output.store_tile([[total.value] for total in sums], [0], step.locate)
+    rows = _Rows(p.axes, x, y)
+    for line in loop(first, last):
+        for step in _steps(p, rows, x, lines, line, output.results[0] if prefetches else None):
+            sums = [Variable(values.zeros(lanes)) for _ in range(step.strips.size)]
+            for row, number in rows:
+                for low in range(0, taps, p.taps):
+                    factors = {
+                        tap: weight[number, tap, step.channel].load(lanes)
+                        for tap in range(low, min(low + p.taps, taps))
+                    }
+                    for value, use in _products(p, step, row, low):
+                        total = sums[use.output]
+                        total.value = fma(value, factors[use.tap], total.value)
+            output.store_tile([[total.value] for total in sums], [0], step.locate)
 
 
 def weight_gradient(p: Plan, x: Ref, g: Ref, gradient: Ref) -> None:

@@ -1,0 +1,176 @@
+"""A depthwise convolution with the 1x1 layers around it, a band of rows at a time.
+
+The wide images between those layers would each go to memory and back. Here a band of them stays in
+the cache of one core. A task walks down its rows, and keeps the inputs that the next band shares.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxkernels._src.epilogue.native import Output
+from jaxkernels._src.native import copies, kernel
+from jaxkernels._src.native.control import Variable, ceil_div, loop, repeat_while, when
+from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.target import Target
+from jaxkernels._src.native.values import Index, Value, index, maximum, minimum
+from jaxkernels._src.ops.conv.native import depthwise, packing, products, tiles
+from jaxkernels._src.ops.conv.native.tiles import Lanes, Tile
+from jaxkernels._src.ops.conv.problem import Problem
+
+# The values of a band, and the weights of both 1x1 layers, that stay in L2.
+_BAND_VALUES, _MAX_WEIGHTS = 1 << 16, 1 << 17
+# A smaller image stays in the cache anyway.
+_LEAST_VALUES = 1 << 17
+_BAND_PIXELS = 112
+# The share of the expansion that may be computed twice, where the rows of two tasks meet.
+_MAX_OVERLAP = 0.15
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    name = "bands"
+    expansion: Tile | None
+    strips: depthwise.Plan
+    projection: Tile | None
+    rows: int  # outputs of a band
+    tasks: int
+
+
+def _tile(problem: Problem, target: Target) -> Tile | None:
+    """That of a 1x1 layer whose rows fill a register tile, and `None` for any other."""
+    _, inputs, groups, outputs = problem.weight.shape
+    tile = tiles.choose(target, groups, inputs, outputs, 1)
+    is_dense = groups == 1 and all(window.is_pointwise for window in problem.windows)
+    fits = tile.along is Lanes.OUTPUTS and problem.windows[-1].size >= tile.rows
+    return tile if is_dense and fits and not problem.channels_first else None
+
+
+def plan(
+    expansion: Problem | None, problem: Problem, projection: Problem | None, target: Target
+) -> Plan | None:
+    """`None` where one layer after the other is as fast."""
+    strips, others = depthwise.plan(problem, target), [p for p in (expansion, projection) if p]
+    if not strips or len(problem.windows) != 2 or problem.channels_first:
+        return None
+    (down, across), channels = problem.windows, problem.weight.shape[2]
+    if down.spread > 1 or down.boundary != "zeros" or down.stride > down.span:
+        return None
+    if (
+        not all(_tile(p, target) for p in others)
+        or sum(p.weight.size for p in others) > _MAX_WEIGHTS
+    ):
+        return None
+    lines, shared = problem.batch * down.out, down.span - down.stride if expansion else 0
+    affordable = int(lines * down.stride * _MAX_OVERLAP / max(shared, 0.5)) + 1
+    tasks = min(kernel.enough_tasks(target), affordable, lines) // target.threads * target.threads
+    if not tasks or problem.batch * down.size * across.size * channels < _LEAST_VALUES:
+        return None
+    in_cache = _BAND_VALUES // (across.size * channels * down.stride)
+    rows = max(min(in_cache, ceil_div(_BAND_PIXELS, across.out), down.out), 1)
+    first, last = (p and _tile(p, target) for p in (expansion, projection))
+    return Plan(first, strips, last, rows, tasks)
+
+
+class Layer(NamedTuple):
+    """An `output` that goes to the next layer has no results of its own."""
+
+    weight: packing.Source
+    output: Output
+
+
+def _to(layer: Layer, result: Ref) -> Output:
+    return dataclasses.replace(layer.output, results=[result])
+
+
+def _multiply(
+    tile: Tile, x: Ref, count: Index, panels: packing.Panels, output: Output, first: Index
+) -> None:
+    """A 1x1 layer of `count` pixels from `x` on, whose results start at pixel `first`."""
+    y = output.places.reshape(-1, tile.outputs)
+    for panel in loop(tile.panels):
+        channel = tile.place(panel)[1]
+        for pixel in loop(0, count, tile.rows):
+            start, sums = minimum(pixel, count - tile.rows), products.Sums(tile)
+            inputs = x.shift(start * tile.inputs)
+            sums.add_tap(
+                [inputs.shift(m * tile.inputs) for m in range(tile.rows)], panels(panel)[0]
+            )
+            locate = functools.partial(_locate, y[first + start :, channel], channel)
+            output.store_tile(sums.rows(), tile.starts, locate)
+
+
+def _locate(pixels: Ref, channel: Index, row: Index) -> tuple[Ref, Index]:
+    return pixels[row], channel
+
+
+def _bands(p: Plan, lines: int, task: Index) -> Iterator[tuple[Value, Index, Value]]:
+    """Loops over a task's bands: the first line, the number of lines, and whether one went before."""
+    height, start = p.strips.axes[0].window.out, task * lines // p.tasks
+    line, stop = Variable(start), (task + 1) * lines // p.tasks
+    for _ in repeat_while(lambda: line.value < stop):
+        first = line.value
+        count = minimum(minimum(height - first % height, stop - first), p.rows)
+        yield first, count, (first > start) & (first % height > 0)
+        line.value = first + count
+
+
+def convolve(
+    p: Plan, x: Ref, expansion: Layer | None, middle: Layer, projection: Layer | None
+) -> None:
+    """`x` is channels-last and contiguous."""
+    (down, across), channels = (
+        (axis.window for axis in p.strips.axes),
+        middle.weight.layout.shape[2],
+    )
+    batch, shared = x.shape[0], down.span - down.stride
+    widen, narrow = (
+        tile and layer and layer.weight.panels(tile)
+        for tile, layer in ((p.expansion, expansion), (p.projection, projection))
+    )
+    filters = middle.weight.row_major(widen=True)
+    for task in kernel.parallel(p.tasks):
+        inputs = kernel.private(
+            p.rows * down.stride + shared if expansion else 0, across.size, channels
+        )
+        outputs = kernel.private(p.rows if projection else 0, across.out, channels)
+        for line, count, continues in _bands(p, batch * down.out, task):
+            image, wide = line // down.out, x
+            if expansion and p.expansion and widen:
+                top = line % down.out * down.stride - down.low
+                with when(continues):
+                    for row in loop(shared):
+                        copies.copy_block(inputs[row], inputs[p.rows * down.stride + row])
+                new = maximum(top + index(shared) * continues.cast("zext", "i64"), 0)
+                end = minimum(top + count * down.stride + shared, down.size)
+                with when(new < end):
+                    pixels, first = (end - new) * across.size, (new - top) * across.size
+                    _multiply(
+                        p.expansion, x[image, new], pixels, widen, _to(expansion, inputs), first
+                    )
+                wide = _in_place_of(inputs, image * down.size + top, batch, down.size)
+            result = (
+                _to(middle, _in_place_of(outputs, line, batch, down.out))
+                if projection
+                else middle.output
+            )
+            depthwise.convolve_lines(
+                p.strips, wide, filters, result, line, line + count, prefetches=not expansion
+            )
+            if projection and p.projection and narrow:
+                _multiply(
+                    p.projection,
+                    outputs,
+                    count * across.out,
+                    narrow,
+                    projection.output,
+                    line * across.out,
+                )
+
+
+def _in_place_of(band: Ref, first_row: Index, batch: int, height: int) -> Ref:
+    """The whole batch of images, of which only the rows from `first_row` on exist, in `band`."""
+    return band.shift(first_row * -band.strides[0]).view(
+        [batch, height, *band.shape[1:]], [height * band.strides[0], *band.strides]
+    )
