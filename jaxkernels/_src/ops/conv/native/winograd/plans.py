@@ -22,7 +22,7 @@ _PRODUCT, _TRANSFORM, _WEIGHT_TRANSFORM = 0.55, 4, 3
 # Cycles to read a vector that is not in L2.
 _MISS = 1.5
 # Cycles to fetch a vector of packed weights, which in a whole network come from main memory.
-_COLD = 8
+_COLD = 12
 # Cycles for each point of a tile, whatever its channels: addresses and the guard.
 _POINT = 6
 # The bytes that stay in L2, and the most that a task's block or the shared weights may take.
