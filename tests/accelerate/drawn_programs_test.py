@@ -45,7 +45,7 @@ class DrawnProgramsTest(support.TestCase):
         self.compile_quickly()
 
     def draw(self, seed, **options):
-        self.enter_context(forms.native((16, 8, 4)[seed % 3]))
+        self.enter_context(forms.whole_networks((16, 8, 4)[seed % 3]))
         return program_draws.Network(seed, **options)
 
     @_seeds(0, 24)

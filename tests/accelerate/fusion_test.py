@@ -31,7 +31,7 @@ class FusionTest(support.TestCase):
     def setUp(self):
         super().setUp()
         self.compile_quickly()
-        self.enter_context(forms.native(16))
+        self.enter_context(forms.whole_networks(16))
 
     def left_to_xla(self, function, *args):
         """Checks the accelerated function, and returns what XLA still has to compute."""
@@ -143,6 +143,64 @@ class FusionTest(support.TestCase):
             return lax.reduce_window(x, -np.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME").sum()
 
         self.assertNotIn("select_and_scatter", self.left_to_xla(jax.grad(total), x))
+
+    @parameterized.parameters(
+        ((True, True), 3, 1, "SAME"),
+        ((True, True), 5, 2, "SAME"),
+        ((True, False), 3, 2, "VALID"),
+        ((False, True), 3, 1, [(4, 3), (0, 1)]),
+        ((True, True), 2, 2, [(3, 0), (1, 1)]),
+    )
+    def test_a_separable_block_is_one_kernel(self, has, size, stride, padding):
+        def block(x, weight, filters):
+            y = jax.nn.silu(conv(x, weight[:1, :1]) + 1) if has[0] else x
+            y = lax.conv_general_dilated(y, filters, (stride,) * 2, padding, None, None, _LAST, 16)
+            y = jax.nn.relu6(y * _VECTOR)
+            y = conv(y, weight[1:2, :1]) if has[1] else y
+            return y + x if y.shape == x.shape else y
+
+        arrays = support.random((3, 19, 17, 16)), _W, support.random((size, size, 1, 16))
+        self.assertEqual(
+            native_support.kernels_of(jk.accelerate(block), *arrays), ["separable bands"]
+        )
+        self.assertEqual(self.left_to_xla(block, *arrays), {"slice"})
+
+    @parameterized.product(axes=((0, 1, 2), (1, 2), (3,)), dtype=("float32", "bfloat16"))
+    def test_statistics_stay_accurate_beside_a_large_mean(self, axes, dtype):
+        x = support.random((4, 96, 96, 21), dtype)
+        identity = np.eye(21, dtype=x.dtype)[None, None]
+
+        def statistics(x):
+            y = conv(x, identity).astype(np.float32) + 1000
+            return y.mean(axes), y.var(axes)
+
+        fast = jk.accelerate(statistics)
+        self.assertEqual(native_support.kernels_of(fast, x)[1:], ["sweep"] * 2)
+        (mean, variance), exact = fast(x), support.widen(x.astype(np.float32) + 1000)
+        np.testing.assert_allclose(mean, exact.mean(axes), 4e-7)
+        np.testing.assert_allclose(variance, exact.var(axes), 2e-6)
+
+    def test_a_training_step_leaves_no_image_to_xla(self):
+        def loss(weight, scale, x):
+            y = conv(x, weight)
+            y = (
+                (y - y.mean((0, 1, 2), keepdims=True))
+                * lax.rsqrt(y.var((0, 1, 2), keepdims=True))
+                * scale
+            )
+            return (
+                conv(jnp.concatenate([jax.nn.silu(y), x], -1), jnp.tile(weight, (1, 1, 2, 1)))
+                .var(-1)
+                .sum()
+            )
+
+        gradient = jax.grad(loss, (0, 1))
+        self.left_to_xla(gradient, _W, _VECTOR, _X)
+        text = jax.jit(jk.accelerate(gradient)).lower(_W, _VECTOR, _X).as_text()
+        on_images = set(
+            re.findall(r"stablehlo\.(\w+).*2x12x11x(?:16|32)xf32>$", text, re.MULTILINE)
+        )
+        self.assertContainsSubset(on_images, {"reshape", "slice"})
 
     def test_a_dense_layer(self):
         def layer(x, weight, bias):

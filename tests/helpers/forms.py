@@ -12,10 +12,12 @@ import jax
 from jaxkernels._src import dispatch
 from jaxkernels._src.native import choice, launch, target
 from jaxkernels._src.ops.conv import plan, primitives
+from jaxkernels._src.ops.conv.native import bands
 from jaxkernels._src.ops.interpolate import xla as resize
 from jaxkernels._src.sampler import blocks
 from jaxkernels._src.separable import products as banded
 from jaxkernels._src.separable.native import kernels as rows
+from jaxkernels._src.sweep import grouping
 
 # Part of every jit's cache key, so that a trace of one form is never reused for another.
 _form = jax.make_user_context(None)
@@ -87,6 +89,21 @@ def native(lanes=8):
     with (
         _on_cpu(("native", lanes), "native"),
         mock.patch.object(target, "current", lambda: TARGETS[lanes]),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def whole_networks(lanes):
+    """`native`, with sweeps and bands for small images too."""
+    with (
+        native(lanes),
+        _form(("whole_networks", lanes)),
+        mock.patch.object(grouping, "_LEAST_SIZE", 256),
+        mock.patch.object(bands, "_LEAST_VALUES", 0),
+        mock.patch.object(bands, "_MAX_OVERLAP", 4),
+        mock.patch.object(bands, "_BAND_PIXELS", 24),
+        mock.patch.object(launch, "_prepare", launch._prepare.__wrapped__),
     ):
         yield
 

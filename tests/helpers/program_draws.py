@@ -57,8 +57,9 @@ class Network:
         self.shape = (self._pick(1, 2, 3), *sizes)
         self.params, self.kinds, self._steps, self._shapes = [], [], [], [self.shape]
         layers = (self._convolution,) * 4 + (self._pool, self._dense, self._control_flow)
+        layers += (self._inverted_residual,) * 3 * grouped
         between = (self._affine,) * 3 + (self._activation, self._residual) * 2
-        between += self._normalisation, self._shuffle, self._concatenation
+        between += self._normalisation, self._normalisation, self._shuffle, self._concatenation
         for i in range(self._pick(2, 3)):
             self._add(self._pick(*layers) if i else self._convolution)
             for _ in range(self._pick(0, 2, 3, 4)):
@@ -127,6 +128,26 @@ class Network:
             for a in range(len(shape))
         ]
         return lambda params, x, _: layer(params, jnp.pad(x, edges, mode) if mode else x)
+
+    def _inverted_residual(self, shape):
+        channels, wide, ones = shape[self._channel_axis], self._pick(24, 37), [1] * self.rank
+        size, stride = self._pick(3, 3, 5), self._pick(1, 1, 2)
+        pointwise = {"kernel": ones, "window_strides": ones, "padding": "VALID"}
+        expand, project = (
+            self._layer(channels, wide, **pointwise),
+            self._layer(wide, channels, **pointwise),
+        )
+        options = {"window_strides": [stride] * self.rank, "padding": "SAME"}
+        depthwise = self._layer(wide, wide, [size] * self.rank, wide, **options)
+        activation, excites = self._pick(*_ACTIVATIONS), self._pick(True, False)
+
+        def block(params, x, _):
+            y = activation(depthwise(params, activation(expand(params, x) + 0.5)))
+            if excites:
+                y *= jax.nn.sigmoid(y.mean(self._spatial, keepdims=True))
+            return project(params, y) + (x if stride == 1 else 0)
+
+        return block
 
     def _pool(self, shape):
         size, stride = self._pick(2, 3), self._pick(1, 2)
@@ -197,7 +218,7 @@ class Network:
         return lambda params, x, values: combine(x, values[earlier])
 
     def _normalisation(self, shape):
-        axes = self._pick((0, *self._spatial), (self._channel_axis,))
+        axes = self._pick((0, *self._spatial), tuple(self._spatial), (self._channel_axis,))
         return lambda params, x, _: (
             (x - x.mean(axes, keepdims=True)) * lax.rsqrt(x.var(axes, keepdims=True) + 0.1)
         )

@@ -12,6 +12,12 @@ CASES = {
     # The native kernels.
     "contracts/property_test.py::NativeTest": ALL,
     "backends/native_conv_test.py::GuardTest": ALL,
+    # Whole functions. How they read a jaxpr depends on the version of JAX.
+    "accelerate/drawn_programs_test.py": 4,
+    "accelerate/fusion_test.py": 1,
+    "accelerate/prepare_test.py": 1,
+    "accelerate/semantics_test.py": 2,
+    "ops/conv_activation_test.py::ActivationTest::test_is_fused": 3,
     # The Pallas kernels, in their interpreters and on a GPU or TPU if there is one.
     "backends/gpu_access_test.py": 1,
     **{

@@ -22,7 +22,7 @@ def _check_callable(name: str, fun: object) -> None:
 
 
 def _call(run: Callable[[Callable[[], Any]], Any], fun: Any, args: Any, kwargs: Any) -> Any:
-    """`run(lambda: fun(*args, **kwargs))`. Only a program that has imported NNX can hold a module."""
+    """`run(lambda: fun(*args, **kwargs))`. There can be no NNX module unless NNX is imported."""
     if "flax.nnx" not in sys.modules:
         return run(lambda: fun(*args, **kwargs))
     from jaxkernels._src.accelerate import modules

@@ -39,7 +39,9 @@ def _bytes(packing: Packing | None) -> int:
     return 4 * packing.size if packing else 0
 
 
-def _run_packed(layer: Any, packing: Packing, x: Any, weight: Any, *operands: Any) -> Any:
+def _run_packed(layer: layers.Convolution, x: Any, weight: Any, *operands: Any) -> Any:
+    packing = _packing(layer)
+    assert packing is not None
     return primitive.run(layer, x, *primitive.run(layers.Pack(packing), weight), *operands)
 
 
@@ -71,8 +73,7 @@ def with_packing(jaxpr: Jaxpr, arguments: Sequence[Var], copied_bytes: int) -> J
     builder = flattening.Builder(jaxpr)
     for number, eqn in enumerate(jaxpr.eqns):
         if number in packed:
-            run = functools.partial(_run_packed, packed[number], _packing(packed[number]))
-            builder.replace(eqn, run, *eqn.invars)
+            builder.replace(eqn, functools.partial(_run_packed, packed[number]), *eqn.invars)
         else:
             builder.keep(eqn)
     return builder.finish()

@@ -106,7 +106,7 @@ def reduce_window(eqn: JaxprEqn, context: Context) -> Match:
 
 
 def _sum_gradient(eqn: JaxprEqn, context: Context) -> Replacement | None:
-    """JAX writes that of a strided sum as an unstrided one, of the cotangent spread out by `pad`."""
+    """JAX writes a strided sum's gradient as an unstrided sum of the cotangent, spread by `pad`."""
     pad = context.producer(eqn.invars[0], "pad")
     if not pad or not padding.is_zero(pad.invars[1], context.producers):
         return None

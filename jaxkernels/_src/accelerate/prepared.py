@@ -18,6 +18,7 @@ from jaxkernels._src.jaxprs import deferred, editing
 
 # The programs of so many shapes are kept.
 _MAX_PROGRAMS = 512
+_config: Any = jax.config  # Its options have no annotations.
 
 
 def _is_traced(leaf: Any) -> bool:
@@ -71,9 +72,7 @@ class Prepared:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         program, arrays = self.program(*args, **kwargs)
-        is_plain = (
-            get_opaque_trace_state() == self._untransformed and not jax.config.jax_disable_jit
-        )  # type: ignore[attr-defined]
+        is_plain = get_opaque_trace_state() == self._untransformed and not _config.jax_disable_jit
         if is_plain and all(snapshot.is_on_host(a) for a in arrays if isinstance(a, jax.Array)):
             return program.rebuild((program.folded or self._fold(program))(*arrays))
         return program.rebuild(program.general(*program.weights, *arrays))
@@ -94,12 +93,11 @@ class Prepared:
         """The program for these arguments, and those of their leaves that it takes."""
         leaves, tree = jax.tree.flatten((args, kwargs))
         arrays = [leaf for leaf in leaves if _is_traced(leaf)]
-        config: Any = jax.config
-        key = (
+        key: Hashable = (
             tree,
             *(jax.typeof(leaf) if _is_traced(leaf) else (type(leaf), leaf) for leaf in leaves),
-            config.jax_enable_x64,
-            config.jax_default_matmul_precision,
+            _config.jax_enable_x64,
+            _config.jax_default_matmul_precision,
         )
         # Without the lock, so that a new shape does not hold up the calls of the others.
         if program := self._programs.get(key):
@@ -107,7 +105,9 @@ class Prepared:
 
         def call(*arrays: Any) -> Any:
             given = iter(arrays)
-            args, kwargs = tree.unflatten(next(given) if _is_traced(x) else x for x in leaves)
+            args, kwargs = jax.tree.unflatten(
+                tree, [next(given) if _is_traced(x) else x for x in leaves]
+            )
             return self._function()(*args, **kwargs)
 
         with self._lock:

@@ -34,7 +34,7 @@ class Graph:
         self.positions: list[Position] = [(number,) for number in range(len(self.eqns))]
         self.results = {v: i for i, v in enumerate(editing.variables(jaxpr.outvars))}
         self.taken: set[int] = set()
-        # The equations whose results a kernel's epilogue does compute. XLA keeps the other taken ones.
+        # Those of the taken equations that an epilogue does compute. XLA keeps the others.
         self.fused: set[int] = set()
         self.users: dict[Var, list[int]] = {}
         self._numbers = {v: number for number, eqn in enumerate(self.eqns) for v in eqn.outvars}

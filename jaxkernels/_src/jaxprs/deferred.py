@@ -68,7 +68,7 @@ def _enclosed(rewrite: Rewrite, jaxpr: Jaxpr) -> Jaxpr:
             eqns.append(new_jaxpr_eqn(inputs, outputs, _deferred_p, params, frozenset(), source))
         else:
             eqns += stretch
-    return jaxpr.replace(eqns=eqns)
+    return editing.with_equations(jaxpr, eqns)
 
 
 def _lower(ctx: Any, *operands: Any, jaxpr: Jaxpr, rewrite: Rewrite) -> Any:

@@ -39,6 +39,11 @@ def build(like: Jaxpr, inputs: Iterable[Var], eqns: Iterable[JaxprEqn], outputs:
     return Jaxpr([], list(inputs), outputs, eqns, effects, like.debug_info.with_unknown_names())
 
 
+def with_equations(jaxpr: Jaxpr, eqns: Sequence[JaxprEqn]) -> Jaxpr:
+    result: Jaxpr = jaxpr.replace(eqns=eqns)
+    return result
+
+
 def opened(closed: Any) -> tuple[Jaxpr, Sequence[Any]]:
     """A jaxpr and the values of its constants. Older JAX keeps the two in a wrapper."""
     return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
@@ -59,7 +64,8 @@ def trace_results(
 
     Leaves that are not computed, such as names and flags, are put back as they are.
     """
-    trees, others = [], {}
+    trees: list[Any] = []
+    others: dict[int, Any] = {}
 
     def computed(*args: Any) -> list[Any]:
         leaves, tree = jax.tree.flatten(function(*args))
@@ -106,7 +112,7 @@ def pruned(jaxpr: Jaxpr) -> Jaxpr:
         if eqn.effects or not used.isdisjoint(eqn.outvars):
             used.update(variables(eqn.invars))
             kept.append(eqn)
-    return jaxpr.replace(eqns=kept[::-1])
+    return with_equations(jaxpr, kept[::-1])
 
 
 def depending_on(jaxpr: Jaxpr, inputs: Iterable[Var]) -> set[Var]:

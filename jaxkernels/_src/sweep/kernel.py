@@ -110,7 +110,7 @@ class Sweep:
         sources = [operand[image, pixel] for operand in operands]
         for channel, width in pieces(self.shape[2], lanes):
 
-            def load(number: Any, channel: Index = channel, width: int = width) -> Value:
+            def load(number: int, channel: Index = channel, width: int = width) -> Value:
                 source = sources[number]
                 return (
                     source[channel].load(width)

@@ -113,7 +113,7 @@ def run(
     lhs: jax.Array,
     rhs: jax.Array,
 ) -> jax.Array:
-    """The call's result. Its weight is that `view` of `rhs`, with the taps reversed if `flipped`."""
+    """The call's result. Its weight is that `view` of `rhs`, with its taps `flipped` or not."""
     numbers = call.dimension_numbers
     if _is_weight_gradient(call, windows) and not flipped:
         return _weight_gradient(name, call, windows, dtype, lhs, view.of(rhs))

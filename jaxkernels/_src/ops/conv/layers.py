@@ -68,8 +68,8 @@ class Separable:
         return [part for part in self.parts if part]
 
     def plan(self) -> bands.Plan | None:
-        first, middle, last = (part and part.problem for part in self.parts)
-        return middle and bands.plan(first, middle, last, self.target)
+        first, middle, last = (part.problem if part else None for part in self.parts)
+        return bands.plan(first, middle, last, self.target) if middle else None
 
     def results(self, *arrays: Shape) -> list[Shape]:
         return self.layers[-1].results()

@@ -69,7 +69,7 @@ def plan(
         return None
     in_cache = _BAND_VALUES // (across.size * channels * down.stride)
     rows = max(min(in_cache, ceil_div(_BAND_PIXELS, across.out), down.out), 1)
-    first, last = (p and _tile(p, target) for p in (expansion, projection))
+    first, last = (_tile(p, target) if p else None for p in (expansion, projection))
     return Plan(first, strips, last, rows, tasks)
 
 
@@ -106,7 +106,7 @@ def _locate(pixels: Ref, channel: Index, row: Index) -> tuple[Ref, Index]:
 
 
 def _bands(p: Plan, lines: int, task: Index) -> Iterator[tuple[Value, Index, Value]]:
-    """Loops over a task's bands: the first line, the number of lines, and whether one went before."""
+    """Loops over a task's bands: the first row, the number of rows, and whether one lies above."""
     height, start = p.strips.axes[0].window.out, task * lines // p.tasks
     line, stop = Variable(start), (task + 1) * lines // p.tasks
     for _ in repeat_while(lambda: line.value < stop):

@@ -72,7 +72,7 @@ def plan(problem: Problem, target: Target) -> Plan | None:
     for first in range(0, width, size):
         origin = first // last.output_step * last.input_per_output
         products = sorted(
-            _Product(int(last.source(source, i)) - origin, tap + i * last.tap_step, output)
+            _Product(last.source(source, i) - origin, tap + i * last.tap_step, output)
             for output, (tap, count, source) in enumerate(reads[first : first + size])
             for i in range(count)
         )

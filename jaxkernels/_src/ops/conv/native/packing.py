@@ -127,7 +127,7 @@ class Packing:
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A kernel's weight argument, which is as its layout says or is packed for the kernel's plan."""
+    """A kernel's weight argument: as its layout says, or packed for the kernel's plan."""
 
     layout: WeightLayout
     array: Ref

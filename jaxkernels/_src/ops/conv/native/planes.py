@@ -165,8 +165,8 @@ def convolve(p: Plan, x: Ref, weight: Ref, output: Output) -> None:
                         for tap, taps, products in band.columns(row, p.rows, column, lanes):
                             below = weight[tap:, 0, channel, 0]
                             factors = [below[i * p.across.kernel].load() for i in range(taps)]
-                            for value, i, output in products:
-                                sums[output].value = fma(value, factors[i], sums[output].value)
+                            for value, i, m in products:
+                                sums[m].value = fma(value, factors[i], sums[m].value)
                         corner = y[image, channel, frame, top + row :, column]
                         result.store_tile(
                             [[total.value] for total in sums],

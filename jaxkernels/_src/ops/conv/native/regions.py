@@ -1,8 +1,8 @@
 """Splits the output into boxes whose pixels all use the same taps.
 
 Padding, cropping, dilation and the phases of a transposed stride then need no code of their own,
-and no product with zero padding is ever computed. A register tile takes any pixels of a region, across
-rows and images, so small images fill it too.
+and no product with zero padding is ever computed. A register tile takes any pixels of a region,
+across rows and images, so small images fill it too.
 """
 
 import dataclasses
@@ -68,7 +68,7 @@ class Axis:
                 )
                 yield Run(output, last - first, tap, high - low, start + low * step)
 
-    def source(self, start: Index, tap: Index) -> Index:
+    def source(self, start: Index, tap: Index) -> Any:
         """The input that a run's `tap`th tap reads, if its first reads position `start`."""
         return folded(self.window, start + tap * self.input_per_tap)
 

@@ -74,7 +74,7 @@ def _pairs(axis: regions.Axis) -> list[list[tuple[int, int]]]:
     found: list[list[tuple[int, int]]] = [[] for _ in range(axis.kernel)]
     for output, (first, count, start) in enumerate(axis.reads(axis.window.out).tolist()):
         for i in range(count):
-            found[first + i * axis.tap_step].append((int(axis.source(start, i)), output))
+            found[first + i * axis.tap_step].append((axis.source(start, i), output))
     return found
 
 

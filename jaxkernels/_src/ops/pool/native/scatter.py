@@ -51,9 +51,9 @@ class MaximumGradient:
 
     def _scatter(self, channels: int, g: Ref, x: Ref, gradient: Ref) -> None:
         lanes, pitch = kernel.target().lanes, x.shape[-1]
-        for pixel in loop(x.size // pitch):
+        for position in loop(x.size // pitch):
             for channel, width in pieces(channels, lanes, unroll=4):
-                gradient.shift(pixel * pitch).shift(channel).store(values.zeros(width))
+                gradient.shift(position * pitch).shift(channel).store(values.zeros(width))
         padding = kernel.table(np.full(channels, -np.inf, x.dtype))
         discarded = kernel.private(channels, dtype=x.dtype)
         for window in loop(g.size // pitch):

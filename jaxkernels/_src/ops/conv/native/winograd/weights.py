@@ -1,7 +1,7 @@
 """The weights of a Winograd convolution: whether they suit it, and their transform.
 
-The algorithm mixes each weight with its neighbours, so it keeps no exact zero, sign or whole number.
-That is harmless for learned weights. A mask, a count or a stencil must get a direct sum instead.
+The algorithm mixes each weight with its neighbours, so it keeps no exact zero, sign or whole
+number. That is harmless for learned weights. A mask, a count or a stencil must get a direct sum.
 """
 
 import itertools
