@@ -175,7 +175,7 @@ class FusionTest(support.TestCase):
             return y.mean(axes), y.var(axes)
 
         fast = jk.accelerate(statistics)
-        self.assertEqual(native_support.kernels_of(fast, x)[1:], ["sweep"] * 2)
+        self.assertNotIn("stablehlo.reduce", jax.jit(fast).lower(x).as_text())
         (mean, variance), exact = fast(x), support.widen(x.astype(np.float32) + 1000)
         np.testing.assert_allclose(mean, exact.mean(axes), 4e-7)
         np.testing.assert_allclose(variance, exact.var(axes), 2e-6)

@@ -93,7 +93,7 @@ class Prepared:
         """The program for these arguments, and those of their leaves that it takes."""
         leaves, tree = jax.tree.flatten((args, kwargs))
         arrays = [leaf for leaf in leaves if _is_traced(leaf)]
-        key: Hashable = (
+        key: Any = (
             tree,
             *(jax.typeof(leaf) if _is_traced(leaf) else (type(leaf), leaf) for leaf in leaves),
             _config.jax_enable_x64,

@@ -39,12 +39,13 @@ class Plan:
 
 
 def _tile(problem: Problem, target: Target) -> Tile | None:
-    """That of a 1x1 layer whose rows fill a register tile, and `None` for any other."""
+    """That of a 1x1 layer, with no more rows than a row has pixels. `None` for any other layer."""
     _, inputs, groups, outputs = problem.weight.shape
-    tile = tiles.choose(target, groups, inputs, outputs, 1)
+    tile, width = tiles.choose(target, groups, inputs, outputs, 1), problem.windows[-1].size
     is_dense = groups == 1 and all(window.is_pointwise for window in problem.windows)
-    fits = tile.along is Lanes.OUTPUTS and problem.windows[-1].size >= tile.rows
-    return tile if is_dense and fits and not problem.channels_first else None
+    if not is_dense or tile.along is not Lanes.OUTPUTS or problem.channels_first:
+        return None
+    return dataclasses.replace(tile, rows=min(tile.rows, width))
 
 
 def plan(
