@@ -175,7 +175,9 @@ def _batch(axis: Any, args: Any, dims: Any, *, jaxpr: Jaxpr, rewrite: Rewrite) -
     return [results[i] for i in places], [0 if i in mapped else None for i in places]
 
 
-def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:
+    # JAX 0.12 passes which references are alive ahead of the equation, and ours has none.
+    eqn = others[-1]
     if not any(used):
         return [False] * len(eqn.invars), None
     jaxpr, needed = partial_eval.dce_jaxpr(eqn.params["jaxpr"], used)
