@@ -43,7 +43,7 @@ def is_layer(eqn: JaxprEqn) -> bool:
 def _callee(eqn: JaxprEqn) -> tuple[Any, Sequence[Atom]] | None:
     """The program that can stand in `eqn`'s place, and its arguments."""
     name, params = eqn.primitive.name, eqn.params
-    if eqn.effects or eqn.ctx.compute_type or eqn.ctx.xla_metadata:
+    if eqn.effects:
         return None
     if name in _CALLS:
         return params[_CALLS[name]], eqn.invars
