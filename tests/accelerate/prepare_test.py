@@ -146,6 +146,15 @@ class PrepareTest(support.TestCase):
         for run in runs:
             support.assert_close(run(_X), expected)
 
+    def test_a_weight_that_is_returned_belongs_to_the_caller(self):
+        params = _params()
+        run = jk.prepare(lambda params, x: (params["mean"], params["scale"] * 2, x + 1), params)
+        for _ in range(2):
+            mean, scale, _ = run(_X)
+            np.testing.assert_array_equal([mean, scale], [params["mean"], params["scale"] * 2])
+            mean.delete()
+            scale.delete()
+
     def test_shapes_share_the_packed_weights_which_are_freed_with_it(self):
         params = _params(256)
         size, before = sum(leaf.nbytes for leaf in params.values()), _held_bytes()

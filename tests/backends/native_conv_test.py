@@ -57,7 +57,7 @@ _CASES = {
 }
 _WINOGRAD_CASES = {
     "3x3": ((2, 13, 10, 19), (3, 3), 37, {"padding": 1}),
-    "volume": ((1, 5, 9, 7, 17), (3, 3, 3), 18, {"padding": (1, 0, 2)}),
+    "volume": ((1, 5, 9, 7, 17), (3, 3, 3), 18, {"padding": (2, 1, 1)}),
     "dilated groups": ((1, 14, 11, 34), (3, 3), 36, {"groups": 2, "dilation": 2, "padding": 2}),
     "many inputs": ((1, 6, 7, 290), (5, 5), 70, {"padding": 2}),
 }

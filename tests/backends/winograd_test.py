@@ -130,6 +130,37 @@ class WinogradTest(support.TestCase):
         kernels = native_support.kernels_of(loss, np.ones(x, np.float32), weight)
         self.assertEqual([kernel.split()[-1] for kernel in kernels], ["direct"] * 3)
 
+    @parameterized.parameters(((2, 0), (0, 0)), ((0, 0), (2, 2)))
+    def test_a_layer_that_a_pad_or_a_crop_makes_causal(self, before, padding):
+        x, weight, _ = _normal()
+
+        def causal(x):
+            padded = jnp.pad(x, [(0, 0), before, (0, 0), (0, 0)])
+            return jk.conv2d(padded, weight, padding=[padding, 1])[:, :32]
+
+        earlier = causal(x)[:, :17]
+        x[:, 17:] += 1
+        np.testing.assert_array_equal(causal(x)[:, :17], earlier)
+
+    def test_a_mask_of_one_zero_in_each_filter(self):
+        x, weight, g = _normal()
+        weight[1, 1] *= 1 - np.eye(64, dtype=np.float32)
+        before = self.run_winograd(x, weight, g)[0]
+        x[:, 9, 9, 5] += 1
+        np.testing.assert_array_equal(
+            self.run_winograd(x, weight, g)[0][:, 9, 9, 5], before[:, 9, 9, 5]
+        )
+
+    @parameterized.parameters("normal", "one size")
+    def test_bright_pixels_whose_signs_match_a_filter(self, sizes):
+        x, weight, g = _normal((1, 24, 24, 512), (3, 3, 512, 64))
+        signs = np.sign(weight[:1, :1])
+        weight = signs * (abs(weight) if sizes == "normal" else np.full_like(weight, 0.1))
+        brightness = np.random.default_rng(0).uniform(30, 1500, (5, 5, 1)).astype(np.float32)
+        x = abs(x) * signs[..., 0]
+        x[:, ::5, ::5] *= brightness
+        self.assert_within_windows(x, weight, g)
+
     def test_the_laplacian_of_a_constant_is_zero(self):
         stencil = np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]], np.float32)
         weight = stencil[:, :, None, None] * np.eye(_IMAGE[-1], dtype=np.float32)

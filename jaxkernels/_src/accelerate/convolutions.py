@@ -22,7 +22,8 @@ from jaxkernels._src.native import primitive
 from jaxkernels._src.ops.conv import from_lax, layers
 from jaxkernels._src.ops.conv.problem import UNIT_WINDOW, Problem, WeightLayout
 
-# XLA multiplies large matrices at the peak rate too, but cannot fuse an epilogue or pack ahead.
+# The rows from which a dense layer with unpacked weights, and the gradient of those weights, are
+# taken over. With fewer, fusing and saving a transpose gain nothing over XLA's matrix product.
 _FEW_ROWS, _MANY_ROWS = 16, 128
 
 
@@ -110,7 +111,7 @@ def _dense_problem(rows: int, layout: WeightLayout) -> Problem:
 
 
 def _dense_gradient(eqn: JaxprEqn) -> Match:
-    """JAX writes that of the matrix with the cotangent first, and then transposes it."""
+    """JAX writes a matrix's gradient with the cotangent first, and then transposes the result."""
     result = type_of(eqn.outvars[0])
     outputs, inputs = result.shape
     rows = type_of(eqn.invars[0]).size // outputs

@@ -91,8 +91,12 @@ def split(jaxpr: Jaxpr, arguments: Sequence[Var]) -> tuple[list[Var], Jaxpr]:
         is_pack = isinstance(eqn.params.get("operation"), layers.Pack)
         allowed |= {v: math.inf if is_pack else total for v in eqn.outvars if v not in varying}
 
+    results, inputs = set(editing.variables(jaxpr.outvars)), set(jaxpr.invars)
+
     def is_kept(variable: Var) -> bool:
-        return variable in allowed and type_of(variable).size <= allowed[variable]
+        # A result is made anew by each call, so that the caller may donate or delete it.
+        is_result = variable in results and variable not in inputs
+        return variable in allowed and type_of(variable).size <= allowed[variable] and not is_result
 
     needed, eqns = dict.fromkeys(editing.variables(jaxpr.outvars)), []
     for eqn in reversed(jaxpr.eqns):

@@ -108,7 +108,8 @@ class Prepared:
             args, kwargs = jax.tree.unflatten(
                 tree, [next(given) if _is_traced(x) else x for x in leaves]
             )
-            return self._function()(*args, **kwargs)
+            # A weight that is returned must not be the caller's own array, or our copy of it.
+            return jax.tree.map(_computed, self._function()(*args, **kwargs))
 
         with self._lock:
             if key not in self._programs:
@@ -131,6 +132,11 @@ class Prepared:
             elif program.folded is None:
                 program.folded = functools.partial(program.general, *program.weights)
             return program.folded
+
+
+def _computed(leaf: Any) -> Any:
+    is_constant = isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, jax.core.Tracer)
+    return jax.lax.optimization_barrier(leaf) if is_constant else leaf
 
 
 def _is_viewable(constant: Any) -> bool:

@@ -22,7 +22,8 @@ _MAX_STEPS = 96
 # With more, a chain of derivatives would have XLA write tensors that it would otherwise never form.
 _MAX_TENSORS = 2
 
-# Equations sort by position, then by number. A longer position lies between two shorter ones.
+# Equations sort by position, then by number. Each starts at `(number,)`, and one that is moved to
+# follow `(7,)` gets a position such as `(7, -1)`, which sorts ahead of `(8,)`.
 Position = tuple[int, ...]
 
 
@@ -172,7 +173,7 @@ class Chain:
         return len(self._steps) - 1
 
     def _stored_steps(self) -> list[int]:
-        """Those that are needed in memory, and one from which XLA can compute all the others.
+        """The steps that other kernels read, and one from which XLA can compute any that it needs.
 
         So a forward pass stores its result and one residual, however many JAX has asked for.
         """
@@ -201,6 +202,7 @@ class Chain:
     def fuse(self) -> Fusion:
         """Claims the chain, and moves it and its kernel to where all their operands exist."""
         graph, stored = self._graph, self._stored_steps()
+        # Ahead of any chain that was moved to the same place before, which may read this one.
         position = (*self._latest, -1 - len(graph.taken))
         for number in (self._anchor, *self._members):
             graph.positions[number] = position

@@ -60,7 +60,7 @@ class _Planner:
         self.groups: dict[Var, _Group] = {}
         # What is computed from the result of a layer, with no other layer in between.
         self._images = images
-        # No value depends on a sweep of its own level or a higher one.
+        # How many sweeps must run in turn to give a value. Those of one level are independent.
         self._levels: dict[Var, int] = {}
         # For each elementwise value, the values that computing it again goes through.
         self._formulas: dict[Var, frozenset[Var]] = {}

@@ -67,7 +67,7 @@ class Sweep:
         count = len(self.strides)
         operands = [ref.view(self.shape, s) for ref, s in zip(refs, self.strides, strict=False)]
         columns = [i for i, output in enumerate(self.outputs) if not output.kept.value[1]]
-        # As many tasks as a task has blocks, unless that would make them tiny.
+        # The error is least if the parts are as many as the blocks in each. None is made tiny.
         blocks = max(
             math.isqrt(images * pixels // _BLOCK), copies.TASK_ELEMENTS // (_BLOCK * channels), 1
         )

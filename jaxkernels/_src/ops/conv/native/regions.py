@@ -208,7 +208,8 @@ def shares(
         runs = [table[i] for table, i in zip(tables, unravel(number, counts), strict=True)]
         region = Region(axes, runs, x, y)
         granules = (region.pixels + (granule - 1)) // granule
-        # Rounding differently in each region spreads those of one granule over the parts.
+        # A region is split in multiples of `granule` pixels. Rounding by an arbitrary amount that
+        # differs between regions gives those that are too small to split to different parts.
         first, last = (
             minimum((i * granules + number * 7 % parts) // parts * granule, region.pixels)
             for i in (part, part + 1)

@@ -166,7 +166,8 @@ def _add(
 ) -> None:
     """Adds one chunk to a register tile, whose rows are pairs from the table.
 
-    Packed weights are one run of memory, so a tile `ahead` of others fetches its share of the next.
+    With packed weights, the tiles of a chunk share out the prefetching of the next one. `ahead` is
+    the number of pairs that earlier tiles have taken, and `None` for other weights.
     """
     tile, size = p.tile, p.inputs * p.tile.width
     least = math.prod(min(map(len, _pairs(axis))) for axis in p.axes)

@@ -18,7 +18,8 @@ from jaxkernels._src.native.values import Index, Value, add_up, fma, maximum, un
 from jaxkernels._src.ops.conv.native.winograd import statistics
 from jaxkernels._src.ops.conv.native.winograd.tiling import Tiling
 
-# How far the tiles' bound on the error may exceed a tap's own. On even data that ratio is 36.
+# How far the tiles' bound on the error may exceed a tap's own. On even data that ratio is 36, the
+# pixels of a tile, and sixteen times that is allowed.
 _GUARD_RATIO = 576.0
 # Below this total magnitude, no transform overflows.
 _LARGEST = 1e30
@@ -31,7 +32,8 @@ _ALLOWED = 1e-4
 def check_channels(tiling: Tiling, x: Ref, g: Ref, unsafe: Ref) -> None:
     """Stages that store 1 if some pair of channels needs a direct sum, and else 0.
 
-    So do a pair that each have one sign, or only whole numbers, since a direct sum keeps that.
+    A pair needs one if its error could be too large. It also does if both channels have one sign,
+    or both hold only whole numbers, since a direct sum keeps those properties.
     """
     windows = tiling.depth, tiling.down.axis, tiling.across.axis
 

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -21,8 +21,8 @@ from jaxkernels._src.native.values import Index, Value, add_up, minimum, unravel
 from jaxkernels._src.ops.conv.native import packing, products
 from jaxkernels._src.ops.conv.native.winograd.tiling import Outputs, Place, Tiling, Transformed
 
-# The error is at most about this, times the root of the tile's noise, the root of the number of
-# terms and the size of the large weights. Outliers in the worst place gave 8e-8.
+# An output's error is at most about this, times the size of the partial sums and the root of their
+# number. Outliers in the worst place of a tile gave 8e-8.
 _ROUNDING = 1e-7
 _ALLOWED = 1e-4
 # The square of a smaller value is 0 in float32.
@@ -37,15 +37,25 @@ class Repairs:
         most = tiling.rows * tiling.down.outputs * tiling.across.outputs
         self._places, self._count = kernel.private(most, 4, dtype="int64"), Variable(0)
 
-    def _least_window(self, noise: Value, magnitude: Value) -> Value:
-        """The sum of |x| below which a window of this tile is unsafe."""
+    def _least_window(self, noise: Value, columns: Sequence[Value]) -> Value:
+        """The sum of |x| below which a window of this tile is unsafe.
+
+        `columns` has the magnitudes of the tile's pixels. Sizes here count in mean weights.
+        """
         tiling = self._tiling
         terms = tiling.depth.kernel * self._outputs.tile.inputs
-        gain = math.sqrt(tiling.down.transform.noise.max() * tiling.across.transform.noise.max())
-        lost = minimum(magnitude, _UNDERFLOW * math.sqrt(terms * tiling.points)) * gain
+        down, across = (side.transform.noise**0.5 for side in (tiling.down, tiling.across))
+        gains = kernel.table(np.outer(across, down).astype(np.float32))
+        weighted = [column * gains[j].load(column.width) for j, column in enumerate(columns)]
+        peak = values.largest(functools.reduce(values.maximum, weighted))
+        # Partial sums grow if a large input meets a large weight, or if terms share a sign.
+        lost = minimum(peak, _UNDERFLOW * math.sqrt(terms) * down.max() * across.max())
+        of_outliers = (noise.sqrt() + lost * math.sqrt(tiling.points)) * self._weight_range.load()
+        relative = [column * (1.0 / values.maximum(peak, 1e-37)) for column in weighted]
+        of_agreement = peak * values.totals([add_up(r * r for r in relative)]).sqrt()
         # The transforms round about as much as sixteen more terms would.
         factor = _ROUNDING / _ALLOWED * math.sqrt(terms + 16)
-        return (noise.sqrt() + lost) * factor * self._weight_range.load()
+        return values.maximum(of_agreement, of_outliers) * factor
 
     def check(self, inputs: Transformed, row: Index, finite: Value, place: Place) -> None:
         """Lists the unsafe outputs of the tile in `row` of the block."""
@@ -56,7 +66,7 @@ class Repairs:
             for j in range(across.points)
         ]
         noise = add_up(inputs.noise[row:][frame].load() for frame in frames)
-        least = self._least_window(noise, values.totals([add_up(columns)]))
+        least = self._least_window(noise, columns)
         least = values.where(finite, least, math.nan)
         strips = [add_up(columns[j : j + across.axis.kernel]) for j in range(across.outputs)]
         windows = [add_up(s[i : i + down.outputs] for i in range(down.axis.kernel)) for s in strips]

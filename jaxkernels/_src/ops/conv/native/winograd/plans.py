@@ -13,7 +13,7 @@ from jaxkernels._src.native.target import Target
 from jaxkernels._src.ops.conv.native import direct, regions, stationary, tiles
 from jaxkernels._src.ops.conv.native.packing import Packing, Weights
 from jaxkernels._src.ops.conv.native.tiles import Lanes, Tile
-from jaxkernels._src.ops.conv.native.winograd.tiling import Tiling, tilings
+from jaxkernels._src.ops.conv.native.winograd.tiling import Tiling, may_be_causal, tilings
 from jaxkernels._src.ops.conv.problem import Problem
 
 # Cycles for one vector: in a matrix product, through the transform of an image, and through that
@@ -134,7 +134,7 @@ def forward(
     problem: Problem, target: Target, weights: Weights, fallback: direct.Plan | stationary.Plan
 ) -> Iterator[Forward]:
     _, inputs, groups, outputs = problem.weight.shape
-    if fallback.tile.along is not Lanes.OUTPUTS:
+    if fallback.tile.along is not Lanes.OUTPUTS or may_be_causal(problem):
         return
     tile = tiles.along_outputs(target, groups, inputs, outputs)
     widths = {tile.group_panels, *(max(n // tile.width, 1) for n in (64, 128, 256))}

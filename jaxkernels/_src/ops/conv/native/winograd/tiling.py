@@ -134,19 +134,28 @@ class Tiling:
 
 
 def tilings(problem: Problem) -> Iterator[Tiling]:
-    """Every size of tile that suits `problem`, in blocks of one.
-
-    A tile's outputs take their last bits from all its inputs. So there are none for the shapes of
-    causal layers: a signal, a window that is no odd square, or padding that differs at the ends.
-    """
+    """Every size of tile that suits `problem`, in blocks of one."""
     depth, down, across = windows = problem.three_windows
     is_odd_square = down.kernel == across.kernel > 1 and down.kernel % 2
-    is_centred = all(window.is_plain and window.low == window.overhang for window in windows)
-    if not (is_odd_square and is_centred) or 1 in (down.size, across.size):
+    is_symmetric = all(window.is_plain and window.low == window.overhang for window in windows)
+    if not (is_odd_square and is_symmetric) or 1 in (down.size, across.size):
         return
     if depth.dilation == 1 or depth.kernel == 1:
         for height, width in itertools.product(transforms.tile_sizes(down.kernel), repeat=2):
             yield Tiling(problem.batch, depth, Side(down, height), Side(across, width))
+
+
+def may_be_causal(problem: Problem) -> bool:
+    """A tile's outputs take their last bits from all its inputs, later ones too.
+
+    Only a window that is centred on its output is sure to be no causal layer. One without padding
+    may follow an uneven pad, and one with more may be cropped. The transpose of the first is safe.
+    """
+    return not all(
+        2 * window.low == window.span - 1
+        or (problem.weight.flipped and window.low == window.span - 1)
+        for window in problem.windows[-2:]
+    )
 
 
 def with_depth(image: Ref) -> Ref:

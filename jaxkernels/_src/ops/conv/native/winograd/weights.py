@@ -21,6 +21,8 @@ _AHEAD = 4
 # Normal weights have a range of 4, and those of trained ResNets one of up to 30. Beyond this, the
 # guard would have most outputs computed twice.
 MAX_RANGE = 40.0
+# Uniform weights have a range of 2. Those of one size give equal terms, which all round alike.
+_LEAST_RANGE = 1.3
 # By how many powers of two a filter's geometric mean may lie below its mean. Normal weights: 0.6.
 _MAX_SPREAD = 5.0
 
@@ -29,7 +31,7 @@ def _measure(weight: Value, _: Value) -> tuple[list[Value], list[Value]]:
     bits = abs(weight).cast("bitcast", I32)
     is_zero = bits.equals(0).cast("uitofp", weight.element)
     fraction = abs(weight - weight.round())
-    return [weight, abs(weight), bits.to_float(), is_zero], [weight, -weight, fraction]
+    return [abs(weight), bits.to_float(), is_zero], [weight, -weight, fraction]
 
 
 def find_range(weight: Ref, result: Ref) -> None:
@@ -40,36 +42,38 @@ def find_range(weight: Ref, result: Ref) -> None:
     """
     taps, inputs, groups, outputs = weight.shape
     matrices = weight.view([taps, inputs, groups * outputs], [*weight.strides[:2], 1])
-    columns = statistics.of_columns(matrices, _measure, sums=4, maxima=3)
+    columns = statistics.of_columns(matrices, _measure, sums=3, maxima=3)
     lanes, count = columns.partial.shape[-1], taps * inputs
     for _ in kernel.parallel(1):
-        widest = Variable(values.zeros(lanes))
+        widest, all_zeros = Variable(values.zeros(lanes)), Variable(values.zeros(lanes))
         for vector in columns.vectors():
             sums = [Variable(values.zeros(lanes)) for _ in range(3)]
             maxima = [Variable(values.zeros(lanes)) for _ in range(3)]
             for tap in loop(taps):
                 found = columns.read(vector, tap)
-                for total, term in zip(sums, found[1:4], strict=True):
+                for total, term in zip(sums, found[:3], strict=True):
                     total.value += term
-                for total, term in zip(maxima, found[4:], strict=True):
+                for total, term in zip(maxima, found[3:], strict=True):
                     total.value = maximum(term, total.value)
             size, bits, zeros = (total.value for total in sums)
             highest, lowest, fraction = (total.value for total in maxima)
             mean, squares = size * (1 / count), Variable(values.zeros(lanes))
             for tap in loop(taps):
-                signed, *_, high, low, _ = columns.read(vector, tap)
-                # Terms of one sign build up, so a tap whose weights do not cancel counts as large.
-                peak = maximum(maximum(high, low), abs(signed) * (0.6 / inputs**0.5)) / mean
+                *_, high, low, _ = columns.read(vector, tap)
+                peak = maximum(high, low) / mean
                 squares.value += peak * peak
             ratio = (squares.value * (1 / taps)).sqrt()
             # A float's bits are nearly its logarithm.
             spread = (mean.cast("bitcast", I32).to_float() - bits * (1 / count)) * 2.0**-23
-            # One zero may be chance: a uniform initializer draws one in 2^24 times.
             is_learned = (zeros < 2.0) & (highest > 0.0) & (lowest > 0.0) & (fraction > 0.0)
-            is_learned &= (spread < _MAX_SPREAD) & (ratio < math.inf)
-            own = where(zeros.equals(float(count)), 0.0, where(is_learned, ratio, math.inf))
+            is_learned &= (spread < _MAX_SPREAD) & (ratio > _LEAST_RANGE) & (ratio < math.inf)
+            is_dead = zeros.equals(float(count))
+            own = where(is_dead, 0.0, where(is_learned, ratio, math.inf))
             widest.value = maximum(own, widest.value)
-        result.store(values.largest(widest.value))
+            all_zeros.value += where(is_dead, 0.0, zeros)
+        # A lone zero may be chance, as when a uniform initializer draws one or float16 underflows.
+        are_chance = values.totals([all_zeros.value]) < 3 + weight.size * 2.0**-18
+        result.store(where(are_chance, values.largest(widest.value), math.inf))
 
 
 def transform(form: tuple[int, int, int], tile: Tile, panel: Ref, count: Index, chunk: Ref) -> None:
