@@ -1,5 +1,7 @@
 """`jaxkernels.accelerate`, beside the layers."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 

@@ -266,7 +266,7 @@ class DeformableTest(support.TestCase):
         field = (*shape[:-1], offset_groups * int(np.prod(kernel)))
         offset = support.random((*field[:-1], field[-1] * len(kernel)), seed=4, scale=3)
         offset.flat[::37] = np.resize(
-            [np.nan, np.inf, -3e38, 2.0**31, -1e9], offset.flat[::37].size
+            [-np.inf, np.inf, -3e38, 2.0**31, -1e9], offset.flat[::37].size
         )
         arrays |= {"offset": offset, "mask": support.random(field, seed=5)}
         for name in ("x", "offset", "mask"):

@@ -1,5 +1,7 @@
 """Whole functions on our kernels."""
 
+from __future__ import annotations
+
 import functools
 import sys
 from collections.abc import Callable

@@ -160,7 +160,7 @@ def refusal(
     operation: Operation, arrays: Sequence[Shape], depth: int, known: str | None = None
 ) -> str | None:
     """`choice.refusal` for a call with these arguments and results."""
-    is_tiny = not (known or depth) and operation.is_tiny(*arrays)
+    is_tiny = not (known or depth or operation.implementation) and operation.is_tiny(*arrays)
     return choice.refusal(
         operation.name, operation.implementation, arrays, is_tiny=is_tiny, known=known
     )
