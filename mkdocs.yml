@@ -10,6 +10,7 @@ nav:
   - Home: README.md
   - Using it:
       - docs/accelerate.md
+      - docs/serving.md
       - docs/operators.md
       - docs/sampling.md
       - docs/detection.md

@@ -23,7 +23,7 @@ def apply(name: str, x: jax.Array, tables: Mapping[int, Taps]) -> jax.Array:
         return on_xla(x)
     every = tuple(tables.get(axis) or filters.identity(x.shape[axis]) for axis in axes)
     shape = data_format.resized(x.shape, [taps.out for taps in every], channels_first)
-    return Kernels(name, None, sums, (every, channels_first)).linear(
+    return Kernels(name, None, sums, (every, channels_first), defers_xla=True).linear(
         on_xla,
         jax.ShapeDtypeStruct(shape, x.dtype),
         x,

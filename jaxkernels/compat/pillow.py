@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkernels._src import arguments, arrays, batch_axes, dispatch, separable
+from jaxkernels._src import arguments, arrays, batch_axes, dispatch
 from jaxkernels._src.arguments import Array, Float, Int, Ints
 from jaxkernels._src.ops.interpolate.fixed_point import operation
 from jaxkernels._src.ops.interpolate.fixed_point.passes import HEIGHT, WIDTH, Pass
 from jaxkernels.compat import _pillow_filters as filters
+from jaxkernels.compat import _resizing
 from jaxkernels.compat._pillow_axes import Axis
 
 __all__ = ["resize"]
@@ -72,7 +73,8 @@ def _resize_batch(spec: _Spec, x: jax.Array) -> jax.Array:
     if spec.only_picks or x.dtype == np.uint8:
         return operation.resize("resize", spec, x)
     if jnp.issubdtype(x.dtype, jnp.floating):
-        return separable.apply(x, {axis.position: axis.taps(spec.resample) for axis in spec.axes})
+        tables = {axis.position: axis.taps(spec.resample) for axis in spec.axes}
+        return _resizing.apply("resize", x, tables)
     # Pillow widens these to mode I, so nothing is clipped between the passes.
     y = x.astype(np.int32) if x.dtype in (np.int8, np.int16) else x
     for axis in spec.axes:

@@ -29,6 +29,24 @@ class WarmStartTest(native_process.TestCase):
             show(jk.deform_conv2d(x, x[..., :18], weight, padding=1))
             show(jk.grid_sample(x, x[..., :2]))
             show(jk.compat.pillow.resize(np.uint8(x[0].reshape(96, 64, 3) > 0), (50, 70)))
+
+            def network(weight, x):
+                def conv(x, weight, **options):
+                    layout = "NHWC", "HWIO", "NHWC"
+                    return jax.lax.conv_general_dilated(
+                        x, weight, (1, 1), "SAME", dimension_numbers=layout, **options
+                    )
+                x = conv(x, weight[:, :, :1], feature_group_count=32).clip(0, 6)
+                x = conv(x, weight[:1, :1])
+                x = jax.nn.relu((x - x.mean((0, 1, 2))) / x.std((0, 1, 2)))
+                window = 1, 2, 2, 1
+                return jax.lax.reduce_window(x, -np.inf, jax.lax.max, window, window, "VALID")
+
+            step = jax.jit(jk.accelerate(jax.grad(lambda *a: (network(*a) ** 2).sum())))
+            run = jk.prepare(network, weight)
+            assert is_native(step, weight, x) and is_native(run, x)
+            show(step(weight, x))
+            show(run(x))
         """
         forbid = """
             from jaxkernels._src.native import compiler, ir
@@ -37,6 +55,18 @@ class WarmStartTest(native_process.TestCase):
         """
         on = {"JAX_COMPILATION_CACHE_DIR": str(self.folder)}
         self.assertEqual(self.run_script(script, **on), self.run_script(forbid, script, **on))
+
+
+class DispatchTest(native_process.TestCase):
+    def test_a_large_call_leaves_the_calling_thread(self):
+        # A call that ran inline has ended when it returns. This one takes tens of milliseconds.
+        script = """
+            x = jax.block_until_ready(jax.numpy.tile(x, (2, 8, 8, 1)))
+            weight = jax.block_until_ready(jax.numpy.tile(weight, (3, 3, 1, 1)))
+            layer(weight, x).block_until_ready()
+            print(all(layer(weight, x).is_ready() for _ in range(20)))
+        """
+        self.assertEqual(self.run_script(script), ["False"])
 
 
 class CacheTest(support.TestCase):
@@ -83,13 +113,13 @@ class CacheTest(support.TestCase):
             self.assertTrue(self.is_written())
 
     def test_the_key_covers_the_call(self):
-        operation, arrays, depth = self.call
+        operation, arrays, *rest = self.call
         self.assertTrue(self.is_written(self.other_call))
         for changed in (
             [a.update(shape=(3, *a.shape[1:])) for a in arrays],
             [a.update(dtype=np.float16) for a in arrays],
         ):
-            self.assertTrue(self.is_written((operation, tuple(changed), depth)))
+            self.assertTrue(self.is_written((operation, tuple(changed), *rest)))
 
     def test_an_operation_from_other_source_is_not_stored(self):
         operation, *rest = self.call

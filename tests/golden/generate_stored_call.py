@@ -31,7 +31,7 @@ def main():
     ):
         layer = jax.jit(lambda x, w: jk.conv2d(x, w, padding=1, implementation="native"))
         layer.lower(np.ones((2, 9, 9, 8), np.float32), np.ones((3, 3, 8, 8), np.float32))
-    ((scratch, attributes),) = calls
+    ((scratch, _, attributes),) = calls
     text = json.dumps({"scratch": scratch, "attributes": attributes}, default=int, indent=1)
     pathlib.Path(__file__).with_name("stored_call.json").write_text(text + "\n")
 

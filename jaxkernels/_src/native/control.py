@@ -49,10 +49,10 @@ def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
     function.begin(end)
 
 
-def loop(start: Index, stop: Index | None = None, step: int = 1) -> Iterator[Index]:
+def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Index]:
     """`range` as a machine loop. Its body must not `break` or `continue`."""
     first, last = (0, start) if stop is None else (start, stop)
-    if isinstance(first, int) and isinstance(last, int) and last - first <= step:
+    if isinstance(first, int) and isinstance(last, int) and isinstance(step, int) and last - first <= step:
         yield from range(first, last, step)
         return
     counter = Variable(first)
@@ -71,12 +71,17 @@ def unrolled(count: Index, factor: int) -> Iterator[tuple[Index, int]]:
         yield start, 0
 
 
-def overlapping(size: int, step: int, *, unroll: int = 1) -> Iterator[Index]:
+def overlapping(size: Index, step: int, *, unroll: int = 1) -> Iterator[Index]:
     """Starts of pieces of `step` that cover `size`. The last moves back to end at the edge.
 
     That needs no mask, but repeats some work, so the body must be safe to repeat. Up to `unroll`
     pieces are written out without a loop.
     """
+    if isinstance(size, Value):
+        last = size - step
+        for start in loop(0, size, step):
+            yield minimum(start, last)
+        return
     for start in range(0, size, step) if size <= unroll * step else loop(0, size, step):
         yield minimum(start, size - step) if size % step else start
 

@@ -20,7 +20,7 @@ class Function:
     def __init__(self, module: "Module") -> None:
         self.module = module
         self._numbers = itertools.count()
-        self._variables: list[str] = []
+        self._prologue: list[str] = []
         self._lines: list[str] = []
         # The last block's results that can be used again, by the instruction that gave them.
         self.known: dict[str, str] = {}
@@ -44,11 +44,15 @@ class Function:
             self.known[instruction] = self.run(instruction)
         return self.known[instruction]
 
+    def run_first(self, instruction: str) -> str:
+        """`run`, where the function starts. Every block may use the result."""
+        name = self.name()
+        self._prologue.append(f"{name} = {instruction}")
+        return name
+
     def allocate(self, kind: str, count: int = 1) -> str:
         """A pointer to room on the stack."""
-        name = self.name()
-        self._variables.append(f"{name} = alloca {kind}, i32 {count}")
-        return name
+        return self.run_first(f"alloca {kind}, i32 {count}")
 
     def begin(self, block: str) -> None:
         """Starts a block. The one before must have ended in a branch or a return."""
@@ -68,7 +72,7 @@ class Function:
         self._lines += [f"{leave[1:]}:", f"ret {result}", f"{stay[1:]}:"]
 
     def __str__(self) -> str:
-        return "\n".join([*self._variables, *self._lines])
+        return "\n".join([*self._prologue, *self._lines])
 
 
 _function: contextvars.ContextVar[Function] = contextvars.ContextVar("function")

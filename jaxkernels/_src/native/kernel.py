@@ -21,6 +21,7 @@ import numpy.typing as npt
 from jaxkernels._src.native import ir, refs, runtime, values
 from jaxkernels._src.native.control import ceil_div, finish, repeat_while, when
 from jaxkernels._src.native.ir import I32, I64, POINTER
+from jaxkernels._src.native.parameters import Parameters
 from jaxkernels._src.native.refs import CACHE_LINE, Ref
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, Value
@@ -41,6 +42,8 @@ class _Writing:
     done: Value
     shared: Value
     private: Value
+    block: Value
+    parameters: Parameters | None = None
     tasks: int = 0
     shared_bytes: int = 0
     private_bytes: int = 0
@@ -54,6 +57,30 @@ _writing: contextvars.ContextVar[_Writing] = contextvars.ContextVar("kernel")
 
 def target() -> Target:
     return _writing.get().target
+
+
+def serve_any_size() -> None:
+    """From here on, tables, counts of tasks and places of scratch are not compiled in.
+
+    A kernel that also takes its sizes from `number` and `strided` then has the same IR for many
+    shapes, and is compiled once for them all. Call this before any stage.
+    """
+    _writing.get().parameters = Parameters()
+
+
+def serves_any_size() -> bool:
+    return _writing.get().parameters is not None
+
+
+def number(size: int) -> Index:
+    """`size`, as a parameter of the call in a kernel that serves any size."""
+    state = _writing.get()
+    return state.parameters.number(state.block, size) if state.parameters else size
+
+
+def strided(ref: Ref, axes: int = 1) -> Ref:
+    """`ref`, with a `number` as the stride of each of so many leading axes."""
+    return ref.view(ref.shape, [*map(number, ref.strides[:axes]), *ref.strides[axes:]])
 
 
 def vector_width(size: int, registers: int = 1) -> int:
@@ -78,13 +105,14 @@ def label(algorithm: str) -> None:
 def parallel(count: int) -> Iterator[Index]:
     """A stage of `count` tasks. What it computes or allocates privately ends with it."""
     state = _writing.get()
-    first, state.tasks, state.stage_bytes = state.tasks, state.tasks + count, 0
-    with when(values.within(state.task - first, count)), contextlib.ExitStack() as conditions:
+    first, state.tasks, state.stage_bytes = number(state.tasks), state.tasks + count, 0
+    is_ours = values.within(state.task - first, number(count))
+    with when(is_ours), contextlib.ExitStack() as conditions:
         for _ in repeat_while(lambda: runtime.acquire(state.done) < state.earlier + first):
             runtime.yield_thread()
         for condition in state.conditions:
             conditions.enter_context(when(condition()))
-        yield state.task - first if count > 1 else 0
+        yield state.task - first if count > 1 or state.parameters else 0
 
 
 def enough_tasks(on: Target | None = None) -> int:
@@ -96,7 +124,8 @@ def parallel_ranges(size: int, least: int) -> Iterator[tuple[Index, Index]]:
     """A stage whose tasks share out `range(size)`, about `least` or more each."""
     count = max(1, min(size // max(least, 1), enough_tasks()))
     for task in parallel(count):
-        yield task * size // count, (task + 1) * size // count
+        whole, parts = number(size), number(count)
+        yield task * whole // parts, (task + 1) * whole // parts
 
 
 def part_count(chunks: int, most: int, on: Target | None = None) -> int:
@@ -150,7 +179,8 @@ def shared(*shape: int, dtype: npt.DTypeLike = np.float32, staggered: bool = Fal
     With `staggered`, strides are padded so that the rows of an axis fall into different cache sets.
     """
     state = _writing.get()
-    ref, size = _scratch(refs.moved(state.shared, state.shared_bytes), shape, dtype, staggered)
+    start = refs.moved(state.shared, number(state.shared_bytes))
+    ref, size = _scratch(start, shape, dtype, staggered)
     state.shared_bytes += size
     return ref
 
@@ -158,27 +188,35 @@ def shared(*shape: int, dtype: npt.DTypeLike = np.float32, staggered: bool = Fal
 def private(*shape: int, dtype: npt.DTypeLike = np.float32, staggered: bool = False) -> Ref:
     """As `shared`, but of the running task alone. Allocate it inside a stage."""
     state = _writing.get()
-    ref, size = _scratch(refs.moved(state.private, state.stage_bytes), shape, dtype, staggered)
+    start = refs.moved(state.private, number(state.stage_bytes))
+    ref, size = _scratch(start, shape, dtype, staggered)
     state.stage_bytes += size
     state.private_bytes = max(state.private_bytes, state.stage_bytes)
     return ref
 
 
 def table(array: npt.NDArray[Any]) -> Ref:
-    """A constant that is compiled into the kernel."""
-    pointer = Value(ir.current().module.constant(array.tobytes(), CACHE_LINE), POINTER)
-    return Ref.to(pointer, array.shape, array.dtype, checked=target().checked)
+    """A constant. In a kernel that serves any size, its first two extents may vary."""
+    state = _writing.get()
+    if state.parameters:
+        pointer = state.parameters.table(state.block, array.tobytes())
+    else:
+        pointer = Value(ir.current().module.constant(array.tobytes(), CACHE_LINE), POINTER)
+    ref = Ref.to(pointer, array.shape, array.dtype, checked=target().checked)
+    return strided(ref) if array.ndim > 1 else ref
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A written kernel. Its buffers are its arrays, then its shared and its private scratch."""
+    """A written kernel. Its buffers are any parameters, its arrays, and two blocks of scratch."""
 
     text: str
     algorithms: tuple[str, ...]
     tasks: int
     workers: int
+    # The shared, and the private.
     scratch_bytes: tuple[int, int]
+    parameters: bytes
 
 
 def write(
@@ -197,35 +235,46 @@ def write(
     repeats = np.broadcast_shapes(*(array.shape[:depth] for array in arrays))
     kinds = I64, I64, POINTER, POINTER
     with module.define(runtime.ENTRY, I64, kinds, exported=True) as names:
-        number, worker, done, buffers = map(Value, names, kinds)
-        repeat, local = number // state.tasks, number % state.tasks
+        task, worker, done, buffers = map(Value, names, kinds)
+        block = Value(ir.current().run_first(f"load {POINTER}, {buffers}"), POINTER)
+
+        def sized(size: int) -> Index:
+            return state.parameters.number(block, size) if state.parameters else size
+
+        tasks = sized(state.tasks)
+        repeat, local = (task // tasks, task % tasks) if depth else (values.index(0), task)
         places = values.unravel(repeat, repeats) if depth else []
         addresses = Ref.to(buffers, [len(arrays) + 2], np.int64, checked=False)
+        addresses = addresses.shift(1 if state.parameters else 0)
         pointers = [addresses[i].load().cast("inttoptr", POINTER) for i in range(addresses.size)]
         affordable = max(state.budget // max(state.private_bytes, 1), 2)
         workers = min(on.threads, state.tasks, affordable)
         scratch = state.shared_bytes, workers * state.private_bytes
-        with when(number.equals(0)):
+        with when(task.equals(0)):
             sizes = [*(_bytes(array.shape, array.dtype) for array in arrays), *scratch]
             for pointer, size in zip(pointers[arguments:], sizes[arguments:], strict=True):
-                _ask_for_huge_pages(pointer, size)
+                _ask_for_huge_pages(pointer, sized(size))
         for i, array in enumerate(arrays):
             at = [p if size > 1 else 0 for p, size in zip(places, array.shape, strict=False)]
             whole = Ref.to(pointers[i], array.shape, array.dtype, checked=False)
             pointers[i] = whole[tuple(at)].pointer
-        pointers[-1] = refs.moved(pointers[-1], worker * state.private_bytes)
-        operands = ", ".join(map(str, (local, repeat * state.tasks, done, *pointers)))
+        pointers[-1] = refs.moved(pointers[-1], worker * sized(state.private_bytes))
+        operands = ", ".join(map(str, (local, repeat * tasks, done, *pointers, block)))
         finish(Value(ir.current().run(f"call i64 @task({operands})"), I64))
-    return Source(str(module), state.algorithms, state.tasks * math.prod(repeats), workers, scratch)
+    count, parameters = state.tasks * math.prod(repeats), bytes(state.parameters or b"")
+    return Source(str(module), state.algorithms, count, workers, scratch, parameters)
 
 
-def _ask_for_huge_pages(pointer: Value, size: int) -> None:
+def _ask_for_huge_pages(pointer: Value, size: Index) -> None:
     """For a buffer that the kernel writes. NumPy asks the same for its large arrays.
 
     glibc maps a program's temporaries anew for each run once they pass 32 MiB. Faulting them in
     took fifteen times as long in small pages, and a third of a training step.
     """
-    if sys.platform == "linux" and size >= _HUGE_PAGE // 4:
+    is_large = size >= _HUGE_PAGE // 4
+    if sys.platform != "linux" or is_large is False:
+        return
+    with when(is_large):
         start = pointer.cast("ptrtoint", I64)
         first, end = (address & -_HUGE_PAGE for address in (start, start + (size + _HUGE_PAGE - 1)))
         advice = values.constant(I32, _MADV_HUGEPAGE)
@@ -240,11 +289,11 @@ def _write_task(
     on: Target,
 ) -> _Writing:
     """Takes a task's number, the tasks of earlier repeats, the count of ended ones, and buffers."""
-    kinds = I64, I64, *[POINTER] * (len(arrays) + 3)
+    kinds = I64, I64, *[POINTER] * (len(arrays) + 4)
     with module.define("task", I64, kinds, exported=False) as names:
-        task, earlier, done, *buffers, shared, private = map(Value, names, kinds)
+        task, earlier, done, *buffers, shared, private, block = map(Value, names, kinds)
         budget = SPARE_BYTES + sum(_bytes(a.shape[depth:], a.dtype) for a in arrays) // 2
-        state = _Writing(on, budget, task, earlier, done, shared, private)
+        state = _Writing(on, budget, task, earlier, done, shared, private, block)
         token = _writing.set(state)
         try:
             kernel(

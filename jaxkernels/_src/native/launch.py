@@ -1,16 +1,23 @@
 """From an operation and its shapes to the custom call that runs it."""
 
+import base64
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
 from jaxkernels._src.native import cache, entry, kernel, loader, target
 
-_Call = tuple[Sequence[int], dict[str, Any]]
+
+
+class Call(NamedTuple):
+    scratch_bytes: Sequence[int]
+    # If there are any, they are an operand ahead of the arguments.
+    parameters: bytes
+    attributes: dict[str, Any]
 
 
 class Writer(Protocol):
@@ -48,13 +55,11 @@ def _warn_once(reason: str) -> None:
 
 def prepare(
     operation: Writer, arrays: tuple[jax.ShapeDtypeStruct, ...], depth: int, arguments: int = 0
-) -> _Call:
-    """Compiles the kernel. Returns the sizes of its scratch and the call's attributes."""
-    scratch_bytes, attributes = _prepare(operation, arrays, depth, target.current(), arguments)
-    return scratch_bytes, {
-        name: value if isinstance(value, str) else np.int64(value)
-        for name, value in attributes.items()
-    }
+) -> Call:
+    """Compiles the kernel, whose first so many `arrays` are `arguments`."""
+    scratch, parameters, fields = _prepare(operation, arrays, depth, arguments, target.current())
+    attributes = {k: v if isinstance(v, str) else np.int64(v) for k, v in fields.items()}
+    return Call(scratch, base64.b64decode(parameters), attributes)
 
 
 @cache.remembered
@@ -62,13 +67,15 @@ def _prepare(
     operation: Writer,
     arrays: tuple[jax.ShapeDtypeStruct, ...],
     depth: int,
-    on: target.Target,
     arguments: int,
-) -> _Call:
+    on: target.Target,
+) -> tuple[list[int], str, dict[str, Any]]:
     source = kernel.write(operation.write, arrays, depth, on, arguments)
-    return [*map(int, source.scratch_bytes)], {
-        **loader.build(source.text),
+    attributes = {
+        **loader.build(source.text, serves_any_size=bool(source.parameters)),
         "name": " ".join((operation.name, *source.algorithms)),
         "tasks": int(source.tasks),
         "workers": int(source.workers),
     }
+    parameters = base64.b64encode(source.parameters).decode()
+    return [*map(int, source.scratch_bytes)], parameters, attributes

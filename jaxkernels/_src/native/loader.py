@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from jaxkernels._src.native import compiler, cores, runtime, target
+from jaxkernels._src.native import cache, compiler, cores, runtime, target
 
 _Kept = TypeVar("_Kept")
 
@@ -39,14 +39,19 @@ def pack(text: str) -> str:
     return base64.b64encode(zlib.compress(compiler.object_code(text))).decode()
 
 
+# So that another process finds the code for a shape that none has met.
+_stored_pack = cache.remembered(pack)
+
+
 def unpack(code: str) -> bytes:
     return zlib.decompress(base64.b64decode(code))
 
 
-def build(text: str) -> dict[str, Any]:
+def build(text: str, *, serves_any_size: bool) -> dict[str, Any]:
     """The attributes that carry a kernel. Equal IR is compiled once, and loaded once."""
     key = int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1
-    code = _recent.get(key) or pack(text.replace(runtime.ENTRY, f"k{key}"))
+    compile_ir = _stored_pack if serves_any_size else pack
+    code = _recent.get(key) or compile_ir(text.replace(runtime.ENTRY, f"k{key}"))
     with _lock:
         _recent[key] = code
         _recent.move_to_end(key)

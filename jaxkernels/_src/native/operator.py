@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxkernels._src import autodiff
+from jaxkernels._src import autodiff, dispatch
 from jaxkernels._src.autodiff import Arrays
 from jaxkernels._src.native import choice, primitive
 from jaxkernels._src.native.primitive import Shape
@@ -38,6 +38,9 @@ class Kernels:
     unbatched: tuple[int, ...] = ()
     # With up to this many elements in all its arrays, a call takes microseconds in any form.
     tiny_size: int = 1 << 12
+    # Whether `forward` and `linear` leave XLA's form untraced until a program needs it. That halves
+    # the first call at a new shape, which matters to operators that meet many.
+    defers_xla: bool = False
     # Compared in place of `module`, since the cache of kernels on disk is keyed by plain data.
     module_name: str = dataclasses.field(init=False)
 
@@ -70,12 +73,24 @@ class Kernels:
     ) -> jax.Array:
         """`portable(*arrays)`, by the kernel `forward`. Any derivatives are those of `portable`."""
 
-        def native(*arrays: jax.Array) -> jax.Array:
-            return self.call("forward", portable, [result], *arrays)[0]
+        def by(kernels: Kernels, *arrays: jax.Array) -> jax.Array:
+            def native(*arrays: jax.Array) -> jax.Array:
+                return kernels.call("forward", portable, [result], *arrays)[0]
 
-        differentiable = jnp.issubdtype(result.dtype, jnp.floating)
-        function = autodiff.differentiated_as(portable, native) if differentiable else native
-        return self.on_cpu(function, portable, *arrays, refusal=refusal)
+            is_float = jnp.issubdtype(result.dtype, jnp.floating)
+            return (autodiff.differentiated_as(portable, native) if is_float else native)(*arrays)
+
+        return self._choose(by, portable, *arrays, refusal=refusal)
+
+    def _choose(
+        self, by: Function, portable: Function, *arrays: jax.Array, refusal: str | None
+    ) -> jax.Array:
+        """`on_cpu`, for a function of some `Kernels` and the arrays."""
+        refusal = refusal or choice.array_refusal(*arrays)
+        is_open = choice.settle(self.name, self.implementation, refusal) != "xla"
+        if self.defers_xla and is_open and not dispatch.any_empty(arrays):
+            portable = functools.partial(by, dataclasses.replace(self, implementation="xla"))
+        return self.on_cpu(functools.partial(by, self), portable, *arrays, refusal=refusal)
 
     def linear(
         self,
@@ -89,12 +104,13 @@ class Kernels:
 
         The kernel `transposed` takes `fixed` and the cotangent to the gradient of `x`.
         """
-        maps = self._linear_maps(portable, result, [like(x)])
+        operand = like(x)
 
-        def native(x: jax.Array, *fixed: jax.Array) -> jax.Array:
+        def by(kernels: Kernels, x: jax.Array, *fixed: jax.Array) -> jax.Array:
+            maps = kernels._linear_maps(portable, result, [operand])
             return autodiff.linear_map(*maps, *autodiff.varying_alike((fixed, [x])))[0]
 
-        return self.on_cpu(native, portable, x, *fixed, refusal=refusal)
+        return self._choose(by, portable, x, *fixed, refusal=refusal)
 
     def sampler(
         self,

@@ -11,11 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
 
 from jaxkernels._src.native import choice, entry, launch
 
 Shape = jax.ShapeDtypeStruct
+
+# With fewer elements in all its arrays, a call may end before another thread could have woken.
+_ASYNCHRONOUS_SIZE = 1 << 20
+_BALLAST = 64
 
 
 class Kernel(Protocol):
@@ -177,11 +182,29 @@ def _lower(ctx: Any, *operands: Any, operation: Operation, depth: int) -> Any:
 
 
 def _lower_kernel(ctx: Any, *operands: Any, operation: Kernel, depth: int) -> Any:
-    scratch, attributes = launch.prepare(operation, _arrays(ctx), depth, len(operands))
-    buffers = [_like(ctx.avals_out[0], [size], np.uint8) for size in scratch]
-    extended = ctx.replace(avals_out=[*ctx.avals_out, *buffers])
-    results = jax.ffi.ffi_lowering(entry.NAME)(extended, *operands, **attributes)
+    arrays, like = _arrays(ctx), functools.partial(_like, ctx.avals_out[0])
+    call = launch.prepare(operation, arrays, depth, len(operands))
+    inputs = [*zip(ctx.avals_in, operands, strict=True)]
+    if call.parameters:
+        block = np.frombuffer(call.parameters, np.uint8)
+        inputs.insert(0, (like(block.shape, block.dtype), mlir.ir_constant(block)))
+    if sum(array.size for array in arrays) >= _ASYNCHRONOUS_SIZE:
+        inputs.insert(0, (like([_BALLAST], np.complex64), _ballast()))
+    avals, operands = zip(*inputs, strict=True)
+    buffers = [like([size], np.uint8) for size in call.scratch_bytes]
+    extended = ctx.replace(avals_in=avals, avals_out=[*ctx.avals_out, *buffers])
+    results = jax.ffi.ffi_lowering(entry.NAME)(extended, *operands, **call.attributes)
     return list(results)[: len(ctx.avals_out)]
+
+
+def _ballast() -> Any:
+    """An operand that the handler skips, and that makes XLA dispatch the program asynchronously.
+
+    XLA runs a program of under 1,000 flops on the caller's thread, and counts none for a custom
+    call. A small FFT counts enough, is not folded, and needs no machine code. Calls share one.
+    """
+    zeros = mlir.ir_constant(np.zeros(_BALLAST, np.complex64))
+    return stablehlo.fft(zeros, stablehlo.FftTypeAttr.get("FFT"), [_BALLAST])
 
 
 def run(kernel: Kernel, *arrays: jax.Array) -> Sequence[jax.Array]:

@@ -81,7 +81,7 @@ class Ref:
         axes = zip(self.shape, self.strides, _row_major(self.shape), strict=True)
         return all(size == 1 or stride == dense for size, stride, dense in axes)
 
-    def view(self, shape: Sequence[int], strides: Sequence[int]) -> "Ref":
+    def view(self, shape: Sequence[int], strides: Sequence[Any]) -> "Ref":
         return Ref(
             self.base, self.displacement, self.dtype, tuple(shape), tuple(strides), self.bounds
         )

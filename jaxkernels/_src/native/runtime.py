@@ -153,13 +153,16 @@ def _site(frame: Value) -> Value:
 
 def _new_job(frame: Value, site: Value) -> Value:
     args, rets = frame + abi.CallFrame.args.offset, frame + abi.CallFrame.rets.offset
-    inputs, outputs = _read(args, abi.Args.size), _read(rets, abi.Rets.size)
+    # A complex first operand is only ballast: see primitive.py.
+    operands = _read(args, abi.Args.args)
+    skipped = _read(_read(operands), abi.Buffer.dtype, I32).equals(abi.COMPLEX64).cast("zext", I64)
+    inputs, outputs = _read(args, abi.Args.size) - skipped, _read(rets, abi.Rets.size)
     size = (inputs + outputs) * _WORD + ctypes.sizeof(_Job)
     job = values.call("calloc", POINTER, index(1), size).cast("ptrtoint", I64)
     with when(job.equals(0)):
         finish(_fail(frame, "no memory is left to start a jaxkernels kernel"))
     for first, count, buffers in (
-        (index(0), inputs, _read(args, abi.Args.args)),
+        (index(0), inputs, operands + skipped * _WORD),
         (inputs, outputs, _read(rets, abi.Rets.rets)),
     ):
         for i in loop(count):

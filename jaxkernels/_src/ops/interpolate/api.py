@@ -21,13 +21,20 @@ from jaxkernels._src.separable.native import limits
 def _resize(spec: specs.InterpolateSpec, implementation: str | None, x: jax.Array) -> jax.Array:
     if all(axis.ratio == 1 for axis in spec.axes):
         return x
-    if x.dtype.kind in "iu" and spec.method != "nearest":
+    rounds = x.dtype.kind in "iu" and spec.method != "nearest"
+    if rounds and x.dtype != np.uint8:
         return arrays.rounded(_resize(spec, implementation, x.astype(np.float32)), x.dtype)
     shape = formats.resized(x.shape, [axis.out for axis in spec.axes], spec.channels_first)
-    refusal = limits.refusal(x, [(a.size, a.out, spec.slots(a)) for a in spec.axes])
-    kernels = Kernels("interpolate", implementation, native, spec)
-    portable = functools.partial(xla.resize, spec)
-    return kernels.linear(portable, jax.ShapeDtypeStruct(shape, x.dtype), x, refusal=refusal)
+    summed = jax.ShapeDtypeStruct(x.shape, np.float32) if rounds else x
+    refusal = limits.refusal(summed, [(a.size, a.out, spec.slots(a)) for a in spec.axes])
+    kernels = Kernels("interpolate", implementation, native, spec, defers_xla=True)
+    portable = functools.partial(_rounded_on_xla if rounds else xla.resize, spec)
+    run = kernels.forward if rounds else kernels.linear
+    return run(portable, jax.ShapeDtypeStruct(shape, x.dtype), x, refusal=refusal)
+
+
+def _rounded_on_xla(spec: specs.InterpolateSpec, x: jax.Array) -> jax.Array:
+    return arrays.rounded(xla.resize(spec, x.astype(np.float32)), x.dtype)
 
 
 def _compute(static: tuple[specs.InterpolateSpec, str | None], x: jax.Array) -> jax.Array:

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxkernels._src.native import kernel, values
 from jaxkernels._src.native.control import loop, overlapping
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Operand, Value, minimum, where
 from jaxkernels._src.separable.native.axes import Axis, Permutations, product
-from jaxkernels._src.separable.native.reductions import Reduction, Target, Term, fold_slots, groups
+from jaxkernels._src.separable.native.reductions import Reduction, Target, Term, fold_slots, group_size, groups
 
 # The taps that are written out without a loop.
 UNROLLED_TAPS = 16
@@ -34,6 +36,8 @@ class Input(NamedTuple):
 
     def term(self, reduction: Reduction, at: Index, width: int, column: Index = 0) -> Term:
         element = [array.shift(at).load(width) for array in self.arrays]
+        if self.arrays[0].dtype == np.uint8:
+            element = [element[0].to_float()]
         if reduction.has_positions and len(element) == 1:
             element.append(values.index(self.first + column).broadcast(width))
         return Term(element, self.weight)
@@ -60,7 +64,8 @@ def along_channels(
     columns: tuple[Index, Index],
 ) -> None:
     """Combines the taps of all `rows` for a range of output `columns`."""
-    width, unrolled = kernel.vector_width(channels), max(UNROLLED_TAPS // len(rows), 1)
+    width = kernel.vector_width(channels)
+    unrolled = group_size(axis.slots, max(UNROLLED_TAPS // len(rows), 1))
     for column in loop(*columns):
 
         def pixels(slots: Sequence[Index], column: Index = column) -> list[Input]:
@@ -110,11 +115,12 @@ def by_permuting(
         for table in (plan.shifts, plan.weights, plan.counts)
     )
     slots, width, size = plan.lanes.shape[1], plan.width, output(0).arrays[0].size
-    unrolled = max(UNROLLED_TAPS // (2 * plan.span), 1)
+    unrolled = group_size(slots, max(UNROLLED_TAPS // (2 * plan.span), 1))
+    last = kernel.number(size - width)
     for i in loop(count):
         row = output(i)
-        for vector in loop(len(plan.starts)):
-            pattern, at = patterns[vector].load(), minimum(vector * width, size - width)
+        for vector in loop(kernel.number(len(plan.starts))):
+            pattern, at = patterns[vector].load(), minimum(vector * width, last)
             sources = [buffer[i].shift(starts[vector].load()) for buffer in buffers]
 
             def terms(

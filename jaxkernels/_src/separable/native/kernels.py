@@ -11,17 +11,23 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxkernels._src.native import copies, kernel, values
-from jaxkernels._src.native.control import ceil_div, loop, overlapping, pieces
+from jaxkernels._src.native.control import Variable, ceil_div, loop, overlapping, pieces
+from jaxkernels._src.native.kernel import number, strided
+from jaxkernels._src.native.ir import F32, I32
 from jaxkernels._src.native.refs import Ref
-from jaxkernels._src.native.values import Index, minimum, unravel
+from jaxkernels._src.native.values import Index, fma, minimum, unravel, where
 from jaxkernels._src.separable.native import columns
 from jaxkernels._src.separable.native.axes import Axis, Permutations, product
 from jaxkernels._src.separable.native.columns import UNROLLED_TAPS, Input, Output
-from jaxkernels._src.separable.native.reductions import Reduction, Target, Term, groups
+from jaxkernels._src.separable.native.reductions import Reduction, Sum, Target, Term, groups, varies
 from jaxkernels._src.separable.taps import Taps
 
 # The input rows that one sweep combines, and the buffered values that stay in L1.
 _SWEPT_ROWS, _BUFFERED_VALUES = 9, 2048
+# A photo has up to so many channels, and is at least so wide before and after it is resized.
+_PHOTO_CHANNELS, _PHOTO_WIDTH = 4, 16
+# Sums down the rows that advance together, and share the loads of their taps.
+_SUMS = 4
 
 
 class _Rows:
@@ -44,36 +50,43 @@ class _Rows:
         self._height = math.prod(taps.size for taps in leading)
         self._out_height = math.prod(taps.out for taps in leading)
         self.dtype = inputs[0].dtype
-        self._inputs = [array.reshape(-1, self._height, self.size) for array in inputs]
-        self._results = [array.reshape(-1, self.out) for array in results]
+        self._inputs = [strided(array.reshape(-1, self._height, self.size), 2) for array in inputs]
+        self._results = [strided(array.reshape(-1, self.out)) for array in results]
+        self._rows_an_image = number(self._out_height)
+        self._width, self._out_width = number(last.size), number(last.out)
         self.count = self._results[0].shape[0]
 
     def _places(self, row: Index) -> Iterator[tuple[Axis, Index]]:
-        places = unravel(row % self._out_height, [axis.out for axis in self._axes])
+        places = unravel(row % self._rows_an_image, [axis.out for axis in self._axes])
         return zip(self._axes, places, strict=False)
 
     def inputs(self, row: Index, slots: Sequence[Index]) -> list[Input]:
         """What output `row` reads in `slots`, which run over the taps of all leading axes."""
         found, places = [], list(self._places(row))
         for slot in slots:
-            line: Index = 0
+            line: Index | None = None
             weight, choices = None, unravel(slot, [axis.slots for axis in self._axes])
             for (axis, place), choice in zip(places, choices, strict=False):
                 cell, factor = axis.tap(place, choice)
-                line, weight = line * axis.size + cell, product(weight, factor)
-            arrays = [array[row // self._out_height, line] for array in self._inputs]
-            found.append(Input(arrays, line * self._last.size, weight))
+                line = cell if line is None else line * axis.size + cell
+                weight = product(weight, factor)
+            line = 0 if line is None else line
+            arrays = [array[row // self._rows_an_image, line] for array in self._inputs]
+            found.append(Input(arrays, line * self._width, weight))
         return found
 
     def output(self, row: Index) -> Output:
         count = None
         for axis, place in self._places(row):
             count = product(count, axis.count(place))
-        first = row % self._out_height * self._last.out
+        first = row % self._rows_an_image * self._out_width
         return Output([array[row] for array in self._results], first, count)
 
     def combine(self, row: Index, zeros: Ref | None, buffers: Sequence[Ref]) -> None:
         """Combines the input rows of output `row` into `buffers`."""
+        if varies(self.slots):
+            self._add_any_number(row, buffers[0])
+            return
         target, width = (
             Target(self.output(row).first, self._last.out),
             kernel.vector_width(self.size),
@@ -81,7 +94,7 @@ class _Rows:
 
         def sweep(slots: Sequence[Index], is_first: bool) -> None:
             inputs = [line.unless_unused(zeros) for line in self.inputs(row, slots)]
-            once = ((at, width) for at in overlapping(self.size, width, unroll=2))
+            once = ((at, width) for at in overlapping(number(self.size), width, unroll=2))
             for at, size in once if is_first else pieces(self.size, width):
                 column = (values.iota(size) + at) // self.channels
                 terms = [line.term(self.reduction, at, size, column) for line in inputs]
@@ -96,12 +109,37 @@ class _Rows:
         for slots in groups(self.slots, _SWEPT_ROWS):
             sweep(slots, is_first=False)
 
+    def _add_any_number(self, row: Index, buffer: Ref) -> None:
+        """`combine` for a sum, with a loop over the taps that the row uses."""
+        image, width = self._inputs[0][row // self._rows_an_image], kernel.vector_width(self.size)
+        starts, weights = kernel.private(self.slots, dtype=np.int64), kernel.private(self.slots)
+        ((axis, place),), used = self._places(row), Variable(0)
+        for slot in loop(number(self.slots)):
+            line, weight = axis.tap(place, slot)
+            weight = values.constant(F32, 1.0) if weight is None else weight
+            starts[used.value].store(line * image.strides[0])
+            weights[used.value].store(weight)
+            used.value = where(weight.equals(0.0), used.value, used.value + 1)
+        count, offsets = used.value, range(0, min(self.size // width, _SUMS) * width, width)
+        for at in overlapping(number(self.size), len(offsets) * width):
+            sums, source = [Variable(values.zeros(width)) for _ in offsets], image.shift(at)
+            for tap in loop(count):
+                pixels, weight = Input([source.shift(starts[tap].load())]), weights[tap].load()
+                for total, offset in zip(sums, offsets, strict=True):
+                    (value,) = pixels.term(self.reduction, offset, width).element
+                    total.value = fma(value, weight, total.value)
+            for total, offset in zip(sums, offsets, strict=True):
+                buffer[at:][offset].store(total.value)
+
 
 def _zeros(needed: bool, size: int, dtype: np.dtype) -> Ref | None:
     if not needed:
         return None
-    zeros = kernel.private(size, dtype=dtype)
-    copies.clear(zeros)
+    lanes = kernel.target().lanes
+    zeros = kernel.private(size + -size % lanes, dtype=dtype)
+    zero = values.constant(I32, 0, lanes) if dtype == np.uint8 else values.zeros(lanes)
+    for at in loop(0, number(size), lanes):
+        zeros[at].store(zero)
     return zeros
 
 
@@ -112,8 +150,9 @@ def _direct(rows: _Rows, taps: Taps) -> None:
     for first, last in kernel.parallel_ranges(rows.count * segments, least):
         zeros = _zeros(rows.has_gaps or axis.has_gaps, rows.channels, rows.dtype)
         for step in loop(first, last):
-            row, segment = unravel(step, [rows.count, segments])
-            part = segment * taps.out // segments, (segment + 1) * taps.out // segments
+            width, parts = number(taps.out), number(segments)
+            row, segment = unravel(step, [rows.count, parts])
+            part = segment * width // parts, (segment + 1) * width // parts
             inputs, output = rows.inputs(row, range(rows.slots)), rows.output(row)
             columns.along_channels(rows.reduction, axis, rows.channels, inputs, zeros, output, part)
 
@@ -125,10 +164,11 @@ def _buffered(rows: _Rows, taps: Taps, plan: Permutations | None) -> None:
     least = copies.TASK_ELEMENTS // (rows.size * rows.slots + rows.out * taps.slots)
     for first, last in kernel.parallel_ranges(rows.count, least):
         dtypes = [np.float32, np.int32][: 1 + reduction.has_positions]
-        buffers = [kernel.private(height, pitch, dtype=dtype) for dtype in dtypes]
-        zero_row = _zeros(rows.has_gaps, rows.size, rows.dtype)
-        for start in loop(first, last, height):
-            count = minimum(last - start, height)
+        buffers = [strided(kernel.private(height, pitch, dtype=dtype)) for dtype in dtypes]
+        zero_row = _zeros(rows.has_gaps and not varies(rows.slots), rows.size, rows.dtype)
+        step = number(height)
+        for start in loop(first, last, step):
+            count = minimum(last - start, step)
             for i in loop(count):
                 rows.combine(start + i, zero_row, [buffer[i] for buffer in buffers])
 
@@ -141,7 +181,7 @@ def _buffered(rows: _Rows, taps: Taps, plan: Permutations | None) -> None:
             axis = Axis(taps, reduction.adds)
             zeros = _zeros(axis.has_gaps, rows.channels, buffers[0].dtype)
             for i in loop(count):
-                row, whole = Input([buffer[i] for buffer in buffers]), (0, taps.out)
+                row, whole = Input([buffer[i] for buffer in buffers]), (0, number(taps.out))
                 columns.along_channels(
                     reduction, axis, rows.channels, [row], zeros, output(i), whole
                 )
@@ -178,6 +218,10 @@ def apply(
 ) -> None:
     """`inputs` and `results` are images, followed by their positions where those are stored."""
     channels, taps = 1 if channels_first else inputs[0].shape[-1], tables[-1]
+    is_wide = min(taps.size, taps.out) >= _PHOTO_WIDTH
+    is_photo = len(tables) == 2 and not channels_first and channels <= _PHOTO_CHANNELS and is_wide
+    if is_photo and isinstance(reduction, Sum) and all(t.divisor is None for t in tables):
+        kernel.serve_any_size()
     rows = _Rows(reduction, tables, channels, inputs, results)
     plan = None
     if channels < kernel.target().lanes:

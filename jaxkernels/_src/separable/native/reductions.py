@@ -4,12 +4,17 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
-from jaxkernels._src.native.control import Variable, pieces
+import numpy as np
+
+from jaxkernels._src.native import kernel
+from jaxkernels._src.native.control import Variable, loop, pieces
 from jaxkernels._src.native.refs import Ref
-from jaxkernels._src.native.values import Index, Operand, Value, fma, maximum, where, within
+from jaxkernels._src.native.values import Index, Operand, Value, fma, maximum, minimum, where, within
 
 # A vector of values, followed by their positions in the image if the reduction has those.
 Element = Sequence[Value]
+
+_FEWEST_VARYING = 3
 
 
 class Term(NamedTuple):
@@ -41,6 +46,8 @@ class Reduction:
                 value /= count
             elif isinstance(count, Value):
                 value = where(count > 0.0, value, empty)
+            if result.dtype == np.uint8:
+                value = minimum(maximum(value, 0.0), 255.0).round().to_int()
             result.store(value)
 
 
@@ -101,8 +108,25 @@ class Route(Reduction):
         return [total, at]
 
 
+def varies(slots: int) -> bool:
+    """Whether this number of taps is a parameter. Plain filters' are compiled in, for speed."""
+    return kernel.serves_any_size() and slots not in (1, 2, 4)
+
+
+def group_size(slots: int, most: int) -> int:
+    """How many of `slots` to write out without a loop."""
+    return min(most, _FEWEST_VARYING) if varies(slots) else most
+
+
 def groups(slots: int, size: int) -> Iterator[list[Index]]:
     """The slots after the first `size`, in groups of `size`, as a machine loop."""
+    if varies(slots):
+        whole = kernel.number(slots - slots % size)
+        for start in loop(size, whole, size):
+            yield [start + i for i in range(size)]
+        for start in loop(whole, kernel.number(slots)) if size > 1 else ():
+            yield [start]
+        return
     for start, count in pieces(max(slots - size, 0), size):
         yield [start + (size + i) for i in range(count)]
 

@@ -22,5 +22,5 @@ def resize(name: str, recipe: Recipe, x: jax.Array) -> jax.Array:
         return portable(x)
     for step in passes:
         shape = step.shape(shape)
-    kernels = Kernels(name, None, native, recipe)
+    kernels = Kernels(name, None, native, recipe, defers_xla=True)
     return kernels.forward(portable, jax.ShapeDtypeStruct(shape, np.uint8), x)
