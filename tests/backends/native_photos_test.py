@@ -24,7 +24,9 @@ def _photo(height, width, channels, dtype):
 
 def _pillow(x, resample):
     image = pytest.importorskip("PIL.Image")
-    planes = [image.fromarray(plane).resize(_SIZE[::-1], resample) for plane in x.transpose(2, 0, 1)]
+    planes = [
+        image.fromarray(plane).resize(_SIZE[::-1], resample) for plane in x.transpose(2, 0, 1)
+    ]
     return np.stack(planes, -1)
 
 
@@ -51,7 +53,7 @@ class PhotoTest(support.TestCase):
             jax.jit(resize).lower(others[0])
             y = resize(others[1])
         if (library, dtype) == ("interpolate", np.uint8):
-            self.assertLess(abs(y - oracle(others[1].astype(np.float32))).max(), 0.501)
+            self.assertLess(abs(np.float32(y) - oracle(others[1].astype(np.float32))).max(), 0.501)
         else:
             support.assert_close(y, oracle(others[1]))
 

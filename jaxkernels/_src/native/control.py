@@ -52,7 +52,12 @@ def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
 def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Index]:
     """`range` as a machine loop. Its body must not `break` or `continue`."""
     first, last = (0, start) if stop is None else (start, stop)
-    if isinstance(first, int) and isinstance(last, int) and isinstance(step, int) and last - first <= step:
+    if (
+        isinstance(first, int)
+        and isinstance(last, int)
+        and isinstance(step, int)
+        and last - first <= step
+    ):
         yield from range(first, last, step)
         return
     counter = Variable(first)

@@ -196,14 +196,13 @@ def private(*shape: int, dtype: npt.DTypeLike = np.float32, staggered: bool = Fa
 
 
 def table(array: npt.NDArray[Any]) -> Ref:
-    """A constant. In a kernel that serves any size, its first two extents may vary."""
+    """A constant: compiled in, or among the parameters of a kernel that serves any size."""
     state = _writing.get()
     if state.parameters:
         pointer = state.parameters.table(state.block, array.tobytes())
     else:
         pointer = Value(ir.current().module.constant(array.tobytes(), CACHE_LINE), POINTER)
-    ref = Ref.to(pointer, array.shape, array.dtype, checked=target().checked)
-    return strided(ref) if array.ndim > 1 else ref
+    return Ref.to(pointer, array.shape, array.dtype, checked=target().checked)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,6 @@ import numpy as np
 from jaxkernels._src.native import cache, entry, kernel, loader, target
 
 
-
 class Call(NamedTuple):
     scratch_bytes: Sequence[int]
     # If there are any, they are an operand ahead of the arguments.

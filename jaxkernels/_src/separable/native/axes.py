@@ -8,7 +8,9 @@ import numpy.typing as npt
 
 from jaxkernels._src.native import kernel
 from jaxkernels._src.native.control import ceil_div
+from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Operand, Value
+from jaxkernels._src.separable.native.reductions import varies
 from jaxkernels._src.separable.taps import Taps
 
 _Table = npt.NDArray[Any]
@@ -51,8 +53,12 @@ class Axis:
         self.size, self.out, self.slots = taps.size, taps.out, taps.slots
         self._tables = tables = _Normalised.of(taps, adds)
         self.has_gaps = tables.has_gaps
-        self._index = kernel.table(tables.index)
-        self._weight = None if tables.weight is None else kernel.table(tables.weight)
+
+        def by_slot(table: _Table) -> Ref:
+            return kernel.strided(kernel.table(table), axes=int(varies(taps.slots)))
+
+        self._index = by_slot(tables.index)
+        self._weight = None if tables.weight is None else by_slot(tables.weight)
         self._count = None if tables.count is None else kernel.table(tables.count)
 
     def tap(self, output: Index, slot: Index) -> tuple[Value, Value | None]:

@@ -7,10 +7,18 @@ import numpy as np
 
 from jaxkernels._src.native import kernel, values
 from jaxkernels._src.native.control import loop, overlapping
+from jaxkernels._src.native.ir import F32
 from jaxkernels._src.native.refs import Ref
-from jaxkernels._src.native.values import Index, Operand, Value, minimum, where
+from jaxkernels._src.native.values import Index, Operand, Value, where
 from jaxkernels._src.separable.native.axes import Axis, Permutations, product
-from jaxkernels._src.separable.native.reductions import Reduction, Target, Term, fold_slots, group_size, groups
+from jaxkernels._src.separable.native.reductions import (
+    Reduction,
+    Target,
+    Term,
+    fold_slots,
+    group_size,
+    groups,
+)
 
 # The taps that are written out without a loop.
 UNROLLED_TAPS = 16
@@ -109,29 +117,33 @@ def by_permuting(
     output: Callable[[Index], Output],
 ) -> None:
     """Takes `count` rows of `buffers`, which have room to be read past their end, to `output`."""
-    starts, patterns, lanes = map(kernel.table, (plan.starts, plan.patterns, plan.lanes))
-    shifts, weights, counts = (
-        None if table is None else kernel.table(table)
-        for table in (plan.shifts, plan.weights, plan.counts)
-    )
     slots, width, size = plan.lanes.shape[1], plan.width, output(0).arrays[0].size
+    # Few tables, and no stride that depends on `slots`, leave the inner loop enough registers.
+    places = np.minimum(np.arange(len(plan.starts)) * width, size - width)
+    vectors = kernel.table(
+        np.stack([plan.starts, plan.patterns * slots, places], 1, dtype=np.int32)
+    )
+    parts = [plan.lanes] if plan.weights is None else [plan.lanes, plan.weights.view(np.int32)]
+    taps = kernel.table(np.stack(parts, 2).reshape(-1, len(parts), width))
+    shifts = None if plan.shifts is None else kernel.table(plan.shifts.ravel())
+    counts = None if plan.counts is None else kernel.table(plan.counts)
     unrolled = group_size(slots, max(UNROLLED_TAPS // (2 * plan.span), 1))
-    last = kernel.number(size - width)
     for i in loop(count):
-        row = output(i)
+        row, buffered = output(i), [buffer[i] for buffer in buffers]
         for vector in loop(kernel.number(len(plan.starts))):
-            pattern, at = patterns[vector].load(), minimum(vector * width, last)
-            sources = [buffer[i].shift(starts[vector].load()) for buffer in buffers]
+            start, first_tap, at = (vectors[vector, field].load() for field in range(3))
+            sources = [buffer.shift(start) for buffer in buffered]
 
             def terms(
-                slots: Sequence[Index], pattern: Value = pattern, sources: list[Ref] = sources
+                slots: Sequence[Index], first_tap: Value = first_tap, sources: list[Ref] = sources
             ) -> list[Term]:
                 found = []
                 for slot in slots:
-                    shift = shifts[pattern, slot].load() if shifts else 0
-                    picks = lanes[pattern, slot].load(width)
+                    shift = shifts[first_tap:][slot].load() if shifts else 0
+                    tap = taps[first_tap:][slot]
+                    picks = tap[0].load(width)
                     element = [_picked(s.shift(shift), picks, plan.span) for s in sources]
-                    weight = weights[pattern, slot].load(width) if weights else None
+                    weight = tap[1].load(width).cast("bitcast", F32) if len(parts) > 1 else None
                     if weight is not None and plan.has_gaps:
                         element[0] = where(weight.equals(0.0), 0.0, element[0])
                     found.append(Term(element, weight))
@@ -140,5 +152,7 @@ def by_permuting(
             target = Target((values.iota(width) + at) // channels + row.first, 1, ordered=False)
             first = terms(range(min(slots, unrolled)))
             element = fold_slots(reduction, first, groups(slots, unrolled), terms, target)
-            divisor = product(row.divisor, counts[pattern].load(width) if counts else None)
+            divisor = product(
+                row.divisor, counts[first_tap // slots].load(width) if counts else None
+            )
             reduction.store(element, divisor, row.at(at))

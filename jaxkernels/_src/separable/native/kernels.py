@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxkernels._src.native import copies, kernel, values
 from jaxkernels._src.native.control import Variable, ceil_div, loop, overlapping, pieces
-from jaxkernels._src.native.kernel import number, strided
 from jaxkernels._src.native.ir import F32, I32
+from jaxkernels._src.native.kernel import number, strided
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, fma, minimum, unravel, where
 from jaxkernels._src.separable.native import columns
@@ -27,7 +27,7 @@ _SWEPT_ROWS, _BUFFERED_VALUES = 9, 2048
 # A photo has up to so many channels, and is at least so wide before and after it is resized.
 _PHOTO_CHANNELS, _PHOTO_WIDTH = 4, 16
 # Sums down the rows that advance together, and share the loads of their taps.
-_SUMS = 4
+_SUMS = 8
 
 
 class _Rows:
@@ -89,7 +89,7 @@ class _Rows:
             return
         target, width = (
             Target(self.output(row).first, self._last.out),
-            kernel.vector_width(self.size),
+            kernel.vector_width(self.size, 2 if kernel.serves_any_size() else 1),
         )
 
         def sweep(slots: Sequence[Index], is_first: bool) -> None:

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 _MAX_TABLE_ENTRIES = 1 << 20
 
 
-def refusal(x: jax.Array | jax.ShapeDtypeStruct, axes: Iterable[tuple[int, int, int]] = ()) -> str | None:
+def refusal(
+    x: jax.Array | jax.ShapeDtypeStruct, axes: Iterable[tuple[int, int, int]] = ()
+) -> str | None:
     """`axes` has, for each axis, its extent, that of the result, and the taps of an output."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return f"the kernels take no {x.dtype}"

@@ -9,7 +9,16 @@ import numpy as np
 from jaxkernels._src.native import kernel
 from jaxkernels._src.native.control import Variable, loop, pieces
 from jaxkernels._src.native.refs import Ref
-from jaxkernels._src.native.values import Index, Operand, Value, fma, maximum, minimum, where, within
+from jaxkernels._src.native.values import (
+    Index,
+    Operand,
+    Value,
+    fma,
+    maximum,
+    minimum,
+    where,
+    within,
+)
 
 # A vector of values, followed by their positions in the image if the reduction has those.
 Element = Sequence[Value]

@@ -18,7 +18,7 @@ from jaxkernels._src.native.values import Index, Value, index, maximum, minimum,
 from jaxkernels._src.ops.interpolate.fixed_point.passes import HEIGHT, WIDTH, Pass, Recipe
 
 # Sums that advance together, and share the loads of their weights.
-_SUMS = 4
+_SUMS = 8
 # Pixels that one turn of a loop picks.
 _PICKS = 8
 # Multiplications that are worth a task.
@@ -39,7 +39,7 @@ def _filtered(step: Pass, weights: Ref, width: int, sources: Sequence[Ref]) -> l
 def _down(step: Pass, x: Ref, y: Ref) -> None:
     x, y = (strided(image.reshape(*image.shape[:2], -1), 2) for image in (x, y))
     batch, height, length = y.shape
-    starts, weights = map(kernel.table, (step.start, step.weight))
+    starts, weights = kernel.table(step.start), strided(kernel.table(step.weight))
     width = min(kernel.target().lanes, length)
     offsets = range(0, min(length // width, _SUMS) * width, width)
     rows_a_task = _TASK_WORK // (weights.shape[1] * length)
@@ -77,7 +77,7 @@ def _store_strip(columns: Ref, rows: Sequence[Ref]) -> None:
 
 def _across(step: Pass, x: Ref, y: Ref) -> None:
     lanes, count, channels = kernel.target().lanes, x.shape[0] * x.shape[1], x.shape[3]
-    starts, weights = map(kernel.table, (step.start, step.weight))
+    starts, weights = kernel.table(step.start), strided(kernel.table(step.weight))
     together = min(channels, _SUMS)
     for strip in kernel.parallel(ceil_div(count, lanes)):
         # The last strip repeats the last row.
