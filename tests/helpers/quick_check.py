@@ -11,6 +11,7 @@ CASES = {
     "ops/nms_test.py::TorchvisionTest": 2,
     # The native kernels.
     "contracts/property_test.py::NativeTest": ALL,
+    "backends/native_cache_test.py::DispatchTest": ALL,
     "backends/native_conv_test.py::GuardTest": ALL,
     # The Pallas kernels, in their interpreters and on a GPU or TPU if there is one.
     "backends/gpu_access_test.py": 1,
