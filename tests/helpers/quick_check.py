@@ -11,6 +11,7 @@ CASES = {
     "ops/nms_test.py::TorchvisionTest": 2,
     # The native kernels.
     "contracts/property_test.py::NativeTest": ALL,
+    "backends/native_cache_test.py::DispatchTest": ALL,
     "backends/native_conv_test.py::GuardTest": ALL,
     # Whole functions. How they read a jaxpr depends on the version of JAX.
     "accelerate/drawn_programs_test.py": 4,

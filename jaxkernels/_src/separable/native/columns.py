@@ -3,12 +3,22 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxkernels._src.native import kernel, values
 from jaxkernels._src.native.control import loop, overlapping
+from jaxkernels._src.native.ir import F32
 from jaxkernels._src.native.refs import Ref
-from jaxkernels._src.native.values import Index, Operand, Value, minimum, where
+from jaxkernels._src.native.values import Index, Operand, Value, where
 from jaxkernels._src.separable.native.axes import Axis, Permutations, product
-from jaxkernels._src.separable.native.reductions import Reduction, Target, Term, fold_slots, groups
+from jaxkernels._src.separable.native.reductions import (
+    Reduction,
+    Target,
+    Term,
+    fold_slots,
+    group_size,
+    groups,
+)
 
 # The taps that are written out without a loop.
 UNROLLED_TAPS = 16
@@ -34,6 +44,8 @@ class Input(NamedTuple):
 
     def term(self, reduction: Reduction, at: Index, width: int, column: Index = 0) -> Term:
         element = [array.shift(at).load(width) for array in self.arrays]
+        if self.arrays[0].dtype == np.uint8:
+            element = [element[0].to_float()]
         if reduction.has_positions and len(element) == 1:
             element.append(values.index(self.first + column).broadcast(width))
         return Term(element, self.weight)
@@ -60,7 +72,8 @@ def along_channels(
     columns: tuple[Index, Index],
 ) -> None:
     """Combines the taps of all `rows` for a range of output `columns`."""
-    width, unrolled = kernel.vector_width(channels), max(UNROLLED_TAPS // len(rows), 1)
+    width = kernel.vector_width(channels)
+    unrolled = group_size(axis.slots, max(UNROLLED_TAPS // len(rows), 1))
     for column in loop(*columns):
 
         def pixels(slots: Sequence[Index], column: Index = column) -> list[Input]:
@@ -104,28 +117,33 @@ def by_permuting(
     output: Callable[[Index], Output],
 ) -> None:
     """Takes `count` rows of `buffers`, which have room to be read past their end, to `output`."""
-    starts, patterns, lanes = map(kernel.table, (plan.starts, plan.patterns, plan.lanes))
-    shifts, weights, counts = (
-        None if table is None else kernel.table(table)
-        for table in (plan.shifts, plan.weights, plan.counts)
-    )
     slots, width, size = plan.lanes.shape[1], plan.width, output(0).arrays[0].size
-    unrolled = max(UNROLLED_TAPS // (2 * plan.span), 1)
+    # Few tables, and no stride that depends on `slots`, leave the inner loop enough registers.
+    places = np.minimum(np.arange(len(plan.starts)) * width, size - width)
+    vectors = kernel.table(
+        np.stack([plan.starts, plan.patterns * slots, places], 1, dtype=np.int32)
+    )
+    parts = [plan.lanes] if plan.weights is None else [plan.lanes, plan.weights.view(np.int32)]
+    taps = kernel.table(np.stack(parts, 2).reshape(-1, len(parts), width))
+    shifts = None if plan.shifts is None else kernel.table(plan.shifts.ravel())
+    counts = None if plan.counts is None else kernel.table(plan.counts)
+    unrolled = group_size(slots, max(UNROLLED_TAPS // (2 * plan.span), 1))
     for i in loop(count):
-        row = output(i)
-        for vector in loop(len(plan.starts)):
-            pattern, at = patterns[vector].load(), minimum(vector * width, size - width)
-            sources = [buffer[i].shift(starts[vector].load()) for buffer in buffers]
+        row, buffered = output(i), [buffer[i] for buffer in buffers]
+        for vector in loop(kernel.number(len(plan.starts))):
+            start, first_tap, at = (vectors[vector, field].load() for field in range(3))
+            sources = [buffer.shift(start) for buffer in buffered]
 
             def terms(
-                slots: Sequence[Index], pattern: Value = pattern, sources: list[Ref] = sources
+                slots: Sequence[Index], first_tap: Value = first_tap, sources: list[Ref] = sources
             ) -> list[Term]:
                 found = []
                 for slot in slots:
-                    shift = shifts[pattern, slot].load() if shifts else 0
-                    picks = lanes[pattern, slot].load(width)
+                    shift = shifts[first_tap:][slot].load() if shifts else 0
+                    tap = taps[first_tap:][slot]
+                    picks = tap[0].load(width)
                     element = [_picked(s.shift(shift), picks, plan.span) for s in sources]
-                    weight = weights[pattern, slot].load(width) if weights else None
+                    weight = tap[1].load(width).cast("bitcast", F32) if len(parts) > 1 else None
                     if weight is not None and plan.has_gaps:
                         element[0] = where(weight.equals(0.0), 0.0, element[0])
                     found.append(Term(element, weight))
@@ -134,5 +152,7 @@ def by_permuting(
             target = Target((values.iota(width) + at) // channels + row.first, 1, ordered=False)
             first = terms(range(min(slots, unrolled)))
             element = fold_slots(reduction, first, groups(slots, unrolled), terms, target)
-            divisor = product(row.divisor, counts[pattern].load(width) if counts else None)
+            divisor = product(
+                row.divisor, counts[first_tap // slots].load(width) if counts else None
+            )
             reduction.store(element, divisor, row.at(at))
