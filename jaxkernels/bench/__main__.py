@@ -57,6 +57,8 @@ def _run(operators: Sequence[str]) -> int:
                 program, warmup=FLAGS.warmup, repeats=FLAGS.repeats, check=FLAGS.check_result
             )
         )
+        for kernel in results[-1]["kernels"]:
+            _note(f"  {kernel}")
     if FLAGS.profile:
         _profile(programs, FLAGS.profile)
 

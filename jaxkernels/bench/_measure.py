@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -84,6 +85,7 @@ def measure(program: Program, *, warmup: int, repeats: int, check: bool) -> dict
         "data_format": workload.data_format,
         "backward": program.backward,
         "backend": f"{jax.default_backend()}/{_backend(program)}",
+        "kernels": _kernels(program),
         "compile_s": program.compile_seconds,
         "mean_ms": statistics.fmean(times),
         "min_ms": min(times),
@@ -102,6 +104,14 @@ def _backend(program: Program) -> str:
         if f'custom_call_target="{call}"' in text:
             return name
     return str(program.workload.options.get("implementation", "xla"))
+
+
+def _kernels(program: Program) -> list[str]:
+    """Each native call's algorithm, after the name under which a profile shows it."""
+    call = rf'%(\S+) = .*custom_call_target="{entry.NAME}".*\bname = "([^"]*)"'
+    return [
+        f"{name}: {label}" for name, label in re.findall(call, program.compiled.as_text() or "")
+    ]
 
 
 def _errors(program: Program) -> dict[str, Any]:

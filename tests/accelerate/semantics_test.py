@@ -164,7 +164,7 @@ class SemanticsTest(support.TestCase):
                 return layer(x, weight)
 
         text = jax.jit(jk.accelerate(model)).lower(_X, _W).compile().as_text()
-        self.assertRegex(text, r'jaxkernels_native.*op_name="[^"]*stem/')
+        self.assertRegex(text, r'%native_layer_conv_mul_add_tanh.*op_name="[^"]*stem/')
 
     def test_the_highest_precision_is_direct(self):
         x, weight = np.ones((2, 32, 32, 64), "f4"), np.ones((3, 3, 64, 64), "f4")

@@ -47,6 +47,8 @@ class LargeDraw(draws.Draw):
 
     def __init__(self, seed):
         self._random = random.Random(seed)
+        name, number = seed.split()
+        self._suits_winograd = name in ("conv2d", "conv3d") and int(number) % 2 == 0
         super().__init__(None)
         self.batch = max(self.batch, 1)
 
@@ -67,6 +69,22 @@ class LargeDraw(draws.Draw):
     def steps(self, rank, high):
         # Winograd needs a stride of 1.
         return self.pick((1,) * rank, super().steps(rank, high))
+
+    def sliding(self, rank, **options):
+        if not self._suits_winograd:
+            return super().sliding(rank, **options)
+        kernel, sizes = (
+            (*[self.pick(1, 3)] * (rank - 2), *[self.pick(3, 3, 5)] * 2),
+            self.extents(rank, 5),
+        )
+        sizes, dilation = tuple(max(n, 2) for n in sizes), (*[1] * (rank - 2), *self.steps(2, 2))
+        padding = tuple((k // 2 * gap,) * 2 for k, gap in zip(kernel, dilation, strict=True))
+        return (
+            sizes,
+            kernel,
+            sizes,
+            {"stride": (1,) * rank, "padding": padding, "dilation": dilation},
+        )
 
     def names_padding(self):
         # A name is resolved before any backend sees it, and PyTorch has other names.

@@ -143,6 +143,7 @@ class RunTest(parameterized.TestCase):
     def test_the_backend_column_names_a_native_kernel(self, operator):
         status, out, _ = run(operator, "--implementation=native", *SMALL, "--json")
         self.assertEqual((status, json.loads(out)["results"][0]["backend"]), (0, "cpu/native"))
+        self.assertRegex(json.loads(out)["results"][0]["kernels"][0], f"^native_.*: {operator}")
 
     @parameterized.named_parameters(
         ("value", lambda x: jax.nn.relu(x) + 1e-3),

@@ -81,7 +81,7 @@ def prepare(fun: Callable[..., _Result], *weights: Any) -> Callable[..., _Result
 
     Args:
       fun: a function or a callable model. Arrays that it holds or closes over count as weights.
-      *weights: its first arguments. Later changes to them have no effect.
+      weights: its first arguments. Later changes to them have no effect.
 
     Returns:
       `run`, for which `run(*args)` is `fun(*weights, *args)`. Numbers among `args` are traced,
@@ -106,8 +106,8 @@ def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
 
     Args:
       fun: a function, accelerated or not, or one that `prepare` has returned.
-      *args: its arguments.
-      **kwargs: its keyword arguments.
+      args: its arguments.
+      kwargs: its keyword arguments.
 
     Returns:
       Text to print. A row has a layer's named scope and shapes, the kernel that runs it, and what

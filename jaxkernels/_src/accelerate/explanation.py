@@ -83,7 +83,7 @@ def rows(jaxpr: Jaxpr, refusal: str | None, scope: str = "") -> Iterator[Row]:
             for layer in operation.layers:
                 name, shapes, _, fused = _of_layer(eqn, layer)
                 yield Row(own, name, shapes, "native bands" + ", packed" * layer.is_packed, fused)
-        elif eqn.primitive is primitive.chosen_p:
+        elif primitive.is_chosen(eqn):
             if not isinstance(operation, layers.Pack | Sweep | Concatenation):
                 yield Row(own, *_of_layer(eqn, operation))
         elif name.startswith("native") and operation:

@@ -61,6 +61,6 @@ def layer_by_layer(jaxpr: Jaxpr, arguments: Iterable[Var] | None = None) -> Jaxp
 def _images(jaxpr: Jaxpr) -> Iterator[Var]:
     """The results of kernels, other than weights' gradients."""
     for eqn in jaxpr.eqns:
-        is_chosen = eqn.primitive is primitive.chosen_p
+        is_chosen = primitive.is_chosen(eqn)
         is_gradient = isinstance(eqn.params.get("operation"), layers.WeightGradient)
         yield from eqn.outvars if is_chosen and not is_gradient else ()

@@ -61,7 +61,7 @@ def fused(jaxpr: Jaxpr) -> Jaxpr:
     graph, fusions = Graph(jaxpr), {}
     # Where two layers meet in a residual sum, the later one takes it.
     for number, eqn in reversed(list(enumerate(jaxpr.eqns))):
-        if eqn.primitive is primitive.chosen_p and hasattr(eqn.params["operation"], "epilogue"):
+        if primitive.is_chosen(eqn) and hasattr(eqn.params["operation"], "epilogue"):
             fusions[number] = Chain(graph, number, eqn.params["operation"].channel_axis).fuse()
     stored = {variable for fusion in fusions.values() for variable, _ in fusion.results}
     builder = flattening.Builder(jaxpr)

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
 
@@ -21,6 +21,8 @@ Shape = jax.ShapeDtypeStruct
 # With fewer elements in all its arrays, a call may end before another thread could have woken.
 _ASYNCHRONOUS_SIZE = 1 << 20
 _BALLAST = 64
+# The name of a chosen kernel starts with this, and ends with its first few fused operations.
+_CHOSEN, _NAMED_OPERATIONS = "native_layer_", 6
 
 
 class Kernel(Protocol):
@@ -209,12 +211,22 @@ def _ballast() -> Any:
 
 def run(kernel: Kernel, *arrays: jax.Array) -> Sequence[jax.Array]:
     """Calls a kernel that has been chosen already, in a program that is about to be compiled."""
-    results: Sequence[jax.Array] = chosen_p.bind(*arrays, operation=kernel, depth=0)
+    words = *kernel.name.split(), *getattr(kernel, "operations", ())[:_NAMED_OPERATIONS]
+    results: Sequence[jax.Array] = _chosen("_".join(words)).bind(*arrays, operation=kernel, depth=0)
     return results
 
 
-chosen_p = Primitive("native_layer")
-chosen_p.multiple_results = True
-chosen_p.def_impl(functools.partial(_evaluate, chosen_p))
-chosen_p.def_abstract_eval(_results)
-mlir.register_lowering(chosen_p, _lower_kernel)
+def is_chosen(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` is a call of `run`."""
+    return eqn.primitive.name.startswith(_CHOSEN)
+
+
+@functools.cache
+def _chosen(label: str) -> Primitive:
+    """A profile shows an instruction under its primitive's name, so each label has a primitive."""
+    primitive = Primitive(_CHOSEN + label)
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(_evaluate, primitive))
+    primitive.def_abstract_eval(_results)
+    mlir.register_lowering(primitive, _lower_kernel)
+    return primitive

@@ -103,7 +103,7 @@ class _Planner:
         inputs = editing.variables(eqn.invars)
         level = max((self._levels.get(v, 0) for v in inputs), default=0)
         self._levels |= dict.fromkeys(eqn.outvars, level)
-        if eqn.primitive is primitive.chosen_p or self._images.isdisjoint(inputs):
+        if primitive.is_chosen(eqn) or self._images.isdisjoint(inputs):
             return
         self._images.update(filter(_is_large, eqn.outvars))
         result = eqn.outvars[0]

@@ -36,6 +36,10 @@ class Convolution:
         return 1 if self.problem.channels_first else len(self.shape) - 1
 
     @property
+    def operations(self) -> list[str]:
+        return self.epilogue.operations
+
+    @property
     def is_packed(self) -> bool:
         return self.weights is not Weights.STORED
 
@@ -98,6 +102,7 @@ class Separable:
 class WeightGradient:
     """Takes an image and the cotangent of the convolution's result."""
 
+    operations = ("weight_gradient",)
     name: str
     problem: Problem
     shape: tuple[int, ...]

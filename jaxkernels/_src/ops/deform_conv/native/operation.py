@@ -40,6 +40,10 @@ class _Layer:
     epilogue: Program
 
     @property
+    def operations(self) -> list[str]:
+        return self.epilogue.operations
+
+    @property
     def channel_axis(self) -> int:
         return self.spec.conv.channel_axis
 
