@@ -55,7 +55,8 @@ class Repairs:
         of_agreement = peak * values.totals([add_up(r * r for r in relative)]).sqrt()
         # The transforms round about as much as sixteen more terms would.
         factor = _ROUNDING / _ALLOWED * math.sqrt(terms + 16)
-        return values.maximum(of_agreement, of_outliers) * factor
+        least: Value = values.maximum(of_agreement, of_outliers) * factor
+        return least
 
     def check(self, inputs: Transformed, row: Index, finite: Value, place: Place) -> None:
         """Lists the unsafe outputs of the tile in `row` of the block."""
