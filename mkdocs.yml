@@ -26,6 +26,7 @@ nav:
       - docs/performance.md
       - docs/results.md
       - docs/native.md
+      - docs/platforms.md
       - docs/gpu.md
       - docs/tpu.md
       - docs/bench.md

@@ -1,12 +1,12 @@
 """A small service that segments photos of any size. `python -m docs.examples.serving REQUESTS`."""
 
 import multiprocessing
-import resource
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import jax
 import numpy as np
+import psutil
 from jax import lax
 
 import jaxkernels as jk
@@ -69,8 +69,7 @@ def main(requests):
         for first in range(0, requests, ROUND):
             last = min(first + ROUND, requests)
             assert all(pool.map(is_right, range(first, last)))
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # In KiB, on Linux.
-            print(f"{last} requests, at most {peak >> 10} MiB")
+            print(f"{last} requests, {psutil.Process().memory_info().rss >> 20} MiB")
 
 
 if __name__ == "__main__":

@@ -104,7 +104,7 @@ class CacheTest(support.TestCase):
     @parameterized.parameters(
         (cache, "_source_digest", lambda: "edited"),
         (binding, "llvm_version_info", (22, 99, 0)),
-        (binding, "get_host_cpu_name", lambda: "generic"),
+        (compiler, "_processor", lambda: "generic"),
         (target, "instructions", lambda: ("other",)),
         (target, "current", lambda: dataclasses.replace(forms.TARGETS[8], threads=5)),
     )

@@ -3,7 +3,6 @@
 import gc
 import json
 import pathlib
-import platform
 import re
 import sys
 from unittest import mock
@@ -17,7 +16,7 @@ from absl.testing import absltest, parameterized
 from jax.experimental import serialize_executable
 
 import jaxkernels as jk
-from jaxkernels._src.native import abi
+from jaxkernels._src.native import abi, system
 
 _HEADER = "xla/ffi/api/c_api.h"
 
@@ -49,6 +48,7 @@ class ImportTest(native_process.TestCase):
         remove = "vars(os).pop('memfd_create', None)"
         self.run_script("assert is_native(layer, weight, x)", _RUNS, before_import=remove)
 
+    @absltest.skipUnless(sys.platform == "linux", "Needs Linux 6.3 or later.")
     def test_executable_memory_is_denied(self):
         # Linux's PR_SET_MDWE, as systemd's MemoryDenyWriteExecute sets it. XLA cannot run on the
         # CPU there either, so the program is only lowered.
@@ -62,7 +62,7 @@ class ImportTest(native_process.TestCase):
 
     def test_an_unknown_jaxlib(self):
         script = f"""
-            text = pathlib.Path(jax.ffi.include_dir(), "{_HEADER}").read_text()
+            text = pathlib.Path(jax.ffi.include_dir(), "{_HEADER}").read_text("utf-8")
             (folder / "{_HEADER}").parent.mkdir(parents=True)
             (folder / "{_HEADER}").write_text(text.replace("API_MAJOR 0", "API_MAJOR 1"))
             jax.ffi.include_dir = lambda: str(folder)
@@ -93,7 +93,7 @@ class ImportTest(native_process.TestCase):
 
 class HeaderTest(parameterized.TestCase):
     def version(self, pattern, replacement):
-        text = pathlib.Path(jax.ffi.include_dir(), _HEADER).read_text()
+        text = pathlib.Path(jax.ffi.include_dir(), _HEADER).read_text("utf-8")
         text, count = re.subn(pattern, replacement, text)
         self.assertGreater(count, 0)
         with mock.patch.object(pathlib.Path, "read_text", return_value=text):
@@ -145,7 +145,7 @@ class StoredProgramTest(native_process.TestCase):
         """
         self.assertEqual(self.run_script(prologue, from_the_cache), [expected])
 
-    @absltest.skipUnless(platform.machine() == "x86_64", "Needs x86-64.")
+    @absltest.skipIf(system.IS_ARM, "Needs x86-64.")
     def test_it_needs_only_the_instructions_that_it_may_use(self):
         expected = self.run_script("show(store(layer, weight, x)(weight, x))")
         without = """
@@ -166,7 +166,7 @@ class StoredProgramTest(native_process.TestCase):
         output = " ".join(self.run_script(script, before_import=without, MISSING="fma"))
         self.assertIn("compiled for a processor with fma, which this one lacks", output)
 
-    @absltest.skipUnless(platform.machine() == "x86_64", "Needs x86-64.")
+    @absltest.skipUnless(system.MACHINE == "x86_64", "Needs Linux on x86-64.")
     def test_a_call_that_the_first_version_stored_still_runs(self):
         path = pathlib.Path(__file__).parents[1] / "golden/stored_call.json"
         stored = json.loads(path.read_text())
@@ -187,7 +187,8 @@ class StoredProgramTest(native_process.TestCase):
 
 
 class ExitTest(native_process.TestCase):
-    def test_with_kernels_in_flight(self):
+    @parameterized.parameters(range(2))
+    def test_with_kernels_in_flight(self, _):
         compiling = """
             step = store(jax.jit(lambda weight, x: x + jax.nn.silu(layer(weight, x))), weight, x)
         """
@@ -197,7 +198,7 @@ class ExitTest(native_process.TestCase):
                 x = step(weight, x)
         """
         large = "x = np.resize(x, (8, 112, 112, 32))"
-        for start in (compiling, loading, compiling, loading):
+        for start in (compiling, loading):
             self.run_script(large, start, work)
 
     def test_ctrl_c_while_a_kernel_is_loaded_fails_only_that_compilation(self):
@@ -240,7 +241,7 @@ class MemoryTest(support.TestCase):
     def _pools(self, sizes):
         """A program with a kernel for each size, its arguments and its results."""
         xs = [np.full((1, 2, 4), size, np.float32).repeat(size, 1) for size in sizes]
-        pool = jax.jit(lambda xs: [jk.global_max_pool(x) for x in xs])
+        pool = jax.jit(lambda xs: [jk.global_max_pool(x, rank=1) for x in xs])
         program = pool.lower(xs).compile()
         return lambda: np.testing.assert_array_equal([y.max() for y in program(xs)], sizes)
 

@@ -16,8 +16,9 @@ from llvmlite import binding
 from native_support import kernels, kernels_of
 
 import jaxkernels as jk
-from jaxkernels._src.native import kernel, primitive, target, values
+from jaxkernels._src.native import ir, kernel, primitive, target, values
 from jaxkernels._src.native.control import loop
+from jaxkernels._src.native.refs import Ref
 
 _test_p = primitive.define("test_kernel")
 
@@ -92,6 +93,20 @@ class WritingTest(support.TestCase):
         )
         self.assertEqual(declared, read)
 
+    def test_a_large_stack_frame(self):
+        # Windows grows a stack only if its pages are touched in order.
+        def write(x, y):
+            room = values.Value(ir.current().allocate(ir.F32, x.size), ir.POINTER)
+            copy = Ref.to(room, x.shape, np.float32, checked=False)
+            for _ in kernel.parallel(1):
+                for i in loop(x.size):
+                    copy[i].store(x[i].load())
+                for i in loop(x.size):
+                    y[i].store(copy[x.size - 1 - i].load())
+
+        x = support.random((50_000,))
+        np.testing.assert_array_equal(_run(write, x.shape, x.dtype, x), x[::-1])
+
     def test_a_stage_sees_all_of_the_one_before(self):
         def write(x, y):
             doubled = kernel.shared(x.size)
@@ -114,6 +129,29 @@ def _convolve(x, weight=_WEIGHT, **options):
 
 def _loss(weight, x):
     return (_convolve(x, weight) ** 2).sum()
+
+
+@absltest.skipUnless(target.is_tested(), "Here, None does not choose the native kernels.")
+class ThisProcessorTest(support.TestCase):
+    """The code that users get: chosen by default, planned for this machine, and unchecked."""
+
+    @parameterized.named_parameters(
+        ("direct", (1, 30, 30, 22), (3, 3, 22, 40), {"stride": 2}),
+        ("stem", (1, 40, 40, 3), (7, 7, 3, 32), {"stride": 2}),
+        ("winograd", (1, 28, 28, 32), (3, 3, 32, 32), {}),
+        ("pointwise", (1, 38, 28, 28), (44, 38, 1, 1), {"data_format": "channels_first"}),
+        ("stationary", (1, 7, 7, 258), (1, 1, 258, 200), {}),
+        ("depthwise", (2, 40, 45, 42), (3, 3, 1, 42), {"groups": 42}),
+        ("narrow_depthwise", (8, 7, 7, 202), (3, 3, 1, 202), {"groups": 202}),
+    )
+    def test_a_convolution(self, x, weight, options):
+        self.enter_context(jax.default_device(jax.devices("cpu")[0]))
+        arrays = support.random(x), support.random(weight, seed=1)
+        options = {"padding": "same", "activation": "relu6", **options}
+        lowered = jax.jit(functools.partial(jk.conv2d, **options)).lower(*arrays)
+        self.assertLen(kernels(lowered), 1)
+        expected = jk.reference.conv2d(*arrays, **options)
+        np.testing.assert_allclose(lowered.compile()(*arrays), expected, atol=1e-3)
 
 
 @absltest.skipUnless(target.is_tested(), "Here, None does not choose the native kernels.")

@@ -134,7 +134,7 @@ class ShardedDepthTest(_TestCase):
     def test_the_recipe_of_the_manual_sends_only_halos(self, form):
         if jax.devices() != self.devices:
             self.skipTest(f"The recipe takes every device, and this test expects {_DEVICES} CPUs.")
-        page = (pathlib.Path(__file__).parents[2] / "docs/sharding.md").read_text()
+        page = (pathlib.Path(__file__).parents[2] / "docs/sharding.md").read_text("utf-8")
         recipe = {}
         with forms.use(form):
             exec(re.search(r"```python\n(.*?)\ny = ", page, re.DOTALL)[1], recipe)

@@ -84,13 +84,15 @@ def tiny_blocks():
 
 
 @contextlib.contextmanager
+def planned_for(processor):
+    """The native kernels at any size, as that `Target` runs them."""
+    with _on_cpu(processor, "native"), mock.patch.object(target, "current", lambda: processor):
+        yield
+
+
 def native(lanes=8):
     """The native kernels at any size, in their checked build."""
-    with (
-        _on_cpu(("native", lanes), "native"),
-        mock.patch.object(target, "current", lambda: TARGETS[lanes]),
-    ):
-        yield
+    return planned_for(TARGETS[lanes])
 
 
 @contextlib.contextmanager

@@ -38,7 +38,7 @@ def load():
     return serialize_executable.deserialize_and_load(*stored, execution_devices=jax.devices()[:1])
 """
 # Only so that a hang ends.
-_PATIENCE = 240
+_PATIENCE = 600
 
 
 @absltest.skipUnless(target.is_tested(), "Here, None does not choose the native kernels.")

@@ -1,10 +1,13 @@
-"""The tests that `./run test` runs by default: every operator, on every implementation."""
+"""The parts of the suite that `./run test --check NAME` runs.
+
+Each maps the start of a test's name to how many of each such test's cases run.
+"""
 
 import collections
 
 ALL = None
-# The start of a test's name, and how many of each such test's cases run.
-CASES = {
+# The default: every operator, on every implementation.
+QUICK = {
     # XLA, against stored results of PyTorch and torchvision, and against the reference.
     "ops/golden_test.py::GoldenTest::test_kernel": ALL,
     "contracts/transformations_test.py::TransformationsTest::test_vmap_of_each_argument": ALL,
@@ -54,17 +57,40 @@ CASES = {
         )
     },
 }
+# All that depends on the operating system or the processor.
+PLATFORM = {
+    "accelerate/": 2,
+    "backends/native_cache_test.py": ALL,
+    "backends/native_conv_test.py": 3,
+    "backends/native_photos_test.py": 1,
+    "backends/native_process_test.py": ALL,
+    "backends/native_test.py": ALL,
+    "backends/native_trial_test.py": ALL,
+    "backends/winograd_test.py": 1,
+    "contracts/property_test.py::NativeTest": ALL,
+    "ops/conv_activation_test.py": 2,
+}
+# The least of it that shows each mechanism at work, for an emulator.
+SMOKE = {
+    "accelerate/drawn_programs_test.py": 1,
+    "backends/native_cache_test.py::CacheTest::test_a_damaged_entry": ALL,
+    "backends/native_process_test.py::ExitTest::test_with_kernels_in_flight": 1,
+    "backends/native_test.py::ThisProcessorTest": ALL,
+    "backends/native_test.py::WritingTest::test_a_large_stack_frame": ALL,
+    "backends/native_trial_test.py::MachOTest": ALL,
+}
+CHECKS = {"quick": QUICK, "platform": PLATFORM, "smoke": SMOKE}
 LEFT_OUT = (
     "This was the quick check. For time, it left out most options, types, transformations and "
     "shardings, the examples and the docs: --all runs them."
 )
 
 
-def select(items):
-    """Those of pytest's `items` that `CASES` names."""
+def select(items, cases):
+    """Those of pytest's `items` that `cases` names."""
     chosen, seen = [], collections.Counter()
     for item in items:
-        for start, most in CASES.items():
+        for start, most in cases.items():
             if item.nodeid.startswith(f"tests/{start}"):
                 test = start, item.nodeid.rstrip("0123456789")
                 seen[test] += 1

@@ -10,7 +10,9 @@ ROOT = pathlib.Path(__file__).parents[2]
 
 def examples():
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))):
-        blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+        blocks = re.findall(
+            r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE
+        )
         # tests/ecosystem runs the pages that need model libraries.
         if blocks and page.stem not in ("accelerate", "flax"):
             yield page.stem, "\n".join(blocks)

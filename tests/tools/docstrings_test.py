@@ -80,7 +80,11 @@ class DocstringsTest(parameterized.TestCase):
             self.assertNotRegex(parameter.annotation, r"^str( \| (None|Int))?$", "Use a Literal.")
 
     def test_each_public_module_has_an_api_page(self):
-        lines = [line for page in _API_PAGES.glob("*.md") for line in page.read_text().splitlines()]
+        lines = [
+            line
+            for page in _API_PAGES.glob("*.md")
+            for line in page.read_text("utf-8").splitlines()
+        ]
         documented = [line.removeprefix("::: ") for line in lines if line.startswith("::: ")]
         self.assertCountEqual(documented, _public_modules())
 

@@ -3,16 +3,19 @@
 LLVM is large, so each function imports it, and a program without kernels never does.
 """
 
+import ctypes
 import functools
 import struct
 import threading
 from typing import Any
 
-from jaxkernels._src.native import target
+from jaxkernels._src.native import system, target
 
 # IR as text changes between LLVM's major versions, and LLVM aborts on some that it does not expect.
 _LLVM = 22
 _RUNS_OF_A_BUILDER = 128
+# An out-of-order core of the first Armv8, so that every Arm machine runs the same code.
+_ARM_PROCESSOR = "cortex-a72"
 _ELF_ALLOCATED, _ELF_EXECUTABLE = 2, 4
 
 
@@ -30,8 +33,14 @@ def identity() -> tuple[Any, ...]:
     import llvmlite
     from llvmlite import binding
 
-    processor = binding.get_default_triple(), binding.get_host_cpu_name(), target.instructions()
+    processor = binding.get_default_triple(), _processor(), target.instructions()
     return llvmlite.__version__, binding.llvm_version_info, processor
+
+
+def _processor() -> str:
+    from llvmlite import binding
+
+    return _ARM_PROCESSOR if system.IS_ARM else str(binding.get_host_cpu_name())
 
 
 def _machine() -> Any:
@@ -42,8 +51,8 @@ def _machine() -> Any:
     features = [f"{'+' if has else '-'}{name}" for name, has in sorted(target.features().items())]
     if target.features().get("avx512f"):
         features.append("-prefer-256-bit")
-    return binding.Target.from_default_triple().create_target_machine(
-        binding.get_host_cpu_name(), ",".join(features), opt=2, jit=True
+    return binding.Target.from_triple(binding.get_default_triple()).create_target_machine(
+        _processor(), ",".join(features), opt=2, jit=True
     )
 
 
@@ -114,14 +123,20 @@ def _constants_as_code(code: bytes) -> bytes:
     return bytes(marked)
 
 
+def provide(**functions: Any) -> None:
+    """Lets all code that is loaded from now on call these C functions, and the system's."""
+    from llvmlite import binding
+
+    for name, function in (system.library_functions() | functions).items():
+        binding.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
+
+
 class Library:
     """Loaded machine code, which stays in memory as long as this object does."""
 
-    def __init__(self, code: bytes, **imported_addresses: int) -> None:
+    def __init__(self, code: bytes) -> None:
         from llvmlite import binding
 
-        for name, address in imported_addresses.items():
-            binding.add_symbol(name, address)
         # An engine frees its code all at once. It needs a module only to be created.
         empty = binding.parse_assembly("")
         self._engine = binding.create_mcjit_compiler(empty, _machine())

@@ -4,8 +4,9 @@ import functools
 import math
 import os
 import pathlib
-import sys
 from collections.abc import Iterator
+
+from jaxkernels._src.native import system
 
 # XLA sizes its pool by the first of these that is set, and else by the affinity mask.
 _POOL_VARIABLES = ("PJRT_NPROC", "NPROC")
@@ -14,9 +15,8 @@ _CGROUPS = pathlib.Path("/sys/fs/cgroup")
 
 
 def usable() -> int:
-    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     pool = [int(size) for name in _POOL_VARIABLES if (size := os.getenv(name, "")).isdecimal()]
-    return max(min([allowed, *pool[:1], *_quotas()]), 1)
+    return max(min([system.allowed_cores(), *pool[:1], *_quotas()]), 1)
 
 
 def _text(path: pathlib.Path) -> str:

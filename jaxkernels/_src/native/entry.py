@@ -6,15 +6,12 @@ then loads the code, and gives XLA a `Site` to keep as long as that executable. 
 no Python, and no table that threads share.
 
 XLA wants the handler's address before all that, but the handler needs LLVM, which is too large to
-load on import. So on Linux the address is that of a jump through a pointer, which leads to Python
-until the handler has been compiled.
+load on import. So the address is that of a jump through a pointer, which leads to Python until the
+handler has been compiled.
 """
 
 import ctypes
 import functools
-import mmap
-import platform
-import struct
 import sys
 import threading
 from ctypes import c_int64, c_void_p
@@ -22,19 +19,12 @@ from typing import Any
 
 import jax
 
-from jaxkernels._src.native import abi, cache, compiler, loader, runtime
+from jaxkernels._src.native import abi, cache, compiler, loader, runtime, system
 from jaxkernels._src.native.loader import for_good
 
 NAME = "jaxkernels_native"
 
 _INTEGER_ATTRIBUTES = ("key", "tasks", "workers")
-_JUMPS = {
-    # mov rax, [rip + 2]; jmp [rax]
-    "x86_64": bytes.fromhex("488b0502000000 ff20"),
-    # ldr x16, #16; ldr x16, [x16]; br x16; nop
-    "aarch64": struct.pack("<4I", 0x58000090, 0xF9400210, 0xD61F0200, 0xD503201F),
-}
-_JUMP = _JUMPS.get(platform.machine()) if sys.platform == "linux" else None
 
 _lock = threading.RLock()
 _destination = for_good(c_void_p())
@@ -121,15 +111,6 @@ def _handle_into(address: int, error: int) -> None:
     c_void_p.from_address(error).value = _handle(address)
 
 
-def _address(callback: Any) -> int:
-    return ctypes.cast(for_good(callback), c_void_p).value or 0
-
-
-def _register(address: int) -> None:
-    handler = jax.ffi.pycapsule(abi.Handler(address))
-    jax.ffi.register_ffi_target(NAME, {"instantiate": handler, "execute": handler}, platform="cpu")
-
-
 @cache.remembered
 def _handler_code() -> str:
     return loader.pack(runtime.source())
@@ -137,19 +118,28 @@ def _handler_code() -> str:
 
 @functools.cache
 def _handler() -> compiler.Library:
-    python = _address(ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(_handle_into))
-    return for_good(compiler.Library(loader.unpack(_handler_code()), **{runtime.PYTHON: python}))
+    python = for_good(ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(_handle_into))
+    compiler.provide(**{runtime.PYTHON: python})
+    return for_good(compiler.Library(loader.unpack(_handler_code())))
+
+
+@cache.remembered
+def _pass_trial(executable: str, jax_version: str) -> bool:
+    """Runs `_trial.py` in a child process. The arguments are only the cache's key."""
+    if failure := system.failure_in_child("-P", "-m", "jaxkernels._trial"):
+        raise RuntimeError(f"a trial kernel failed in a child process: {failure}")
+    return True
 
 
 @functools.cache
 def _install_handler() -> str | None:
     try:
         compiler.check()
-        _destination.value = address = _handler().address(runtime.HANDLER)
+        if system.NEEDS_TRIAL:
+            _pass_trial(sys.executable, jax.__version__)
+        _destination.value = _handler().address(runtime.HANDLER)
     except Exception as error:  # There is no telling how another llvmlite fails.
         return f"llvmlite cannot run them here: {error}"
-    if not _JUMP:
-        _register(address)
     return None
 
 
@@ -159,28 +149,20 @@ def obstacle() -> str | None:
         return _obstacle_on_import or _install_handler()
 
 
-def _executable(code: bytes) -> int | None:
-    """The address of a copy of `code` that may run, if the system allows that."""
-    page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
-    page.write(code)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(page))
-    access = mmap.PROT_READ | mmap.PROT_EXEC
-    if ctypes.CDLL(None).mprotect(c_void_p(address), ctypes.c_size_t(len(page)), access):
-        return None
-    for_good(page)
-    return address
-
-
 def _register_jump() -> str | None:
     """Returns why it could not. A handler that XLA rejects would stop all of JAX on the CPU."""
+    if not system.HAS_KERNELS:
+        return f"there are no kernels for a {system.MACHINE} processor"
     if not abi.version():
         return "the foreign function interface of this jaxlib is not one that jaxkernels knows"
-    if _JUMP:
-        address = _executable(_JUMP + struct.pack("P", ctypes.addressof(_destination)))
-        if not address:
-            return "this process may not make memory executable"
-        _destination.value = _address(abi.Handler(_handle))
-        _register(address)
+    # XLA takes the jump as soon as its backend starts, so this trial cannot wait for a kernel.
+    if system.NEEDS_TRIAL and (failure := system.failure_in_child("-P", "-S", system.__file__)):
+        return f"a trial of generated code failed in a child process: {failure}"
+    if not (address := system.jump_through(_destination)):
+        return "this process may not make memory executable"
+    _destination.value = ctypes.cast(for_good(abi.Handler(_handle)), c_void_p).value
+    handler = jax.ffi.pycapsule(abi.Handler(address))
+    jax.ffi.register_ffi_target(NAME, {"instantiate": handler, "execute": handler}, platform="cpu")
     return None
 
 

@@ -10,7 +10,6 @@ import contextlib
 import contextvars
 import dataclasses
 import math
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ import jax
 import numpy as np
 import numpy.typing as npt
 
-from jaxkernels._src.native import ir, refs, runtime, values
+from jaxkernels._src.native import ir, refs, runtime, system, values
 from jaxkernels._src.native.control import ceil_div, finish, repeat_while, when
 from jaxkernels._src.native.ir import I32, I64, POINTER
 from jaxkernels._src.native.parameters import Parameters
@@ -271,7 +270,7 @@ def _ask_for_huge_pages(pointer: Value, size: Index) -> None:
     took fifteen times as long in small pages, and a third of a training step.
     """
     is_large = size >= _HUGE_PAGE // 4
-    if sys.platform != "linux" or is_large is False:
+    if not system.HAS_HUGE_PAGES or is_large is False:
         return
     with when(is_large):
         start = pointer.cast("ptrtoint", I64)

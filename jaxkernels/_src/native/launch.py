@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from jaxkernels._src.native import cache, entry, kernel, loader, target
+from jaxkernels._src.native import cache, entry, kernel, loader, system, target
 
 
 class Call(NamedTuple):
@@ -32,7 +32,7 @@ class Writer(Protocol):
 
 def refusal(arrays: Sequence[jax.ShapeDtypeStruct], *, demanded: bool) -> str | None:
     """Why this machine does not run a kernel on `arrays`."""
-    if (demanded or target.IS_TESTED_SYSTEM) and (reason := entry.obstacle()):
+    if (demanded or system.IS_TESTED) and (reason := entry.obstacle()):
         _warn_once(reason)
         return reason
     if not demanded and not target.is_tested():

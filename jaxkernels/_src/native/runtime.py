@@ -5,11 +5,10 @@ if no helper ever starts, and a task waits only for tasks that are already runni
 """
 
 import ctypes
-import sys
 from ctypes import c_int64
 from typing import Any
 
-from jaxkernels._src.native import abi, ir, values
+from jaxkernels._src.native import abi, ir, system, values
 from jaxkernels._src.native.control import Variable, ceil_div, finish, loop, repeat_while, when
 from jaxkernels._src.native.ir import I32, I64, POINTER, VOID
 from jaxkernels._src.native.values import Index, Value, index
@@ -44,7 +43,7 @@ def acquire(pointer: Value) -> Value:
 
 
 def yield_thread() -> None:
-    values.call("SwitchToThread" if sys.platform == "win32" else "sched_yield", I32)
+    values.call(system.YIELD_THREAD, I32)
 
 
 def _run(instruction: str, result: str = I64) -> Value:

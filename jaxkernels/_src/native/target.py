@@ -2,12 +2,9 @@
 
 import dataclasses
 import functools
-import platform
-import sys
 
-from jaxkernels._src.native import cores
+from jaxkernels._src.native import cores, system
 
-IS_TESTED_SYSTEM = sys.platform == "linux"
 _X86_BASELINE = ("avx2", "fma", "f16c")
 # The extensions that kernels gain from. Each other one would only keep a stored program from
 # running on another maker's processor.
@@ -30,25 +27,28 @@ class Target:
     threads: int
     checked: bool = False  # whether an access outside its array fails the call
 
+    @property
+    def multiplies_by_lane(self) -> bool:
+        """Whether a factor can be one lane of a register, as in NEON. x86 broadcasts it."""
+        return (self.lanes, self.registers) == (4, 32)
+
 
 @functools.cache
 def features() -> dict[str, bool]:
-    """For each extension of the instruction set that LLVM knows, whether kernels may use it."""
+    """For each extension of x86-64 that LLVM knows, whether kernels may use it.
+
+    On Arm they use none, since every AArch64 processor has all that they gain from.
+    """
     from llvmlite import binding
 
-    found = binding.get_host_cpu_features()
-    is_x86 = "sse2" in found
-    return {name: has and (name in _X86_USEFUL or not is_x86) for name, has in found.items()}
+    found = {} if system.IS_ARM else binding.get_host_cpu_features()
+    return {name: has and name in _X86_USEFUL for name, has in found.items()}
 
 
 @functools.cache
 def instructions() -> tuple[str, ...]:
     """What a processor must have, to run the kernels that are compiled here."""
-    return (platform.machine(), *sorted(filter(features().get, features())))
-
-
-def _is_arm() -> bool:
-    return platform.machine().lower() in ("aarch64", "arm64")
+    return (system.MACHINE, *sorted(filter(features().get, features())))
 
 
 def current() -> Target:
@@ -57,13 +57,13 @@ def current() -> Target:
         return Target(16, 32, threads)
     if features().get("avx"):
         return Target(8, 16, threads)
-    return Target(4, 32 if _is_arm() else 16, threads)
+    return Target(4, 32 if system.IS_ARM else 16, threads)
 
 
 def is_tested() -> bool:
     """Whether the kernels' tests have run on this kind of platform."""
-    return IS_TESTED_SYSTEM and (_is_arm() or all(map(features().get, _X86_BASELINE)))
+    return system.IS_TESTED and (system.IS_ARM or all(map(features().get, _X86_BASELINE)))
 
 
 def converts_float16() -> bool:
-    return _is_arm() or bool(features().get("f16c"))
+    return system.IS_ARM or bool(features().get("f16c"))

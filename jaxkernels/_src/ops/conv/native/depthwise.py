@@ -54,6 +54,7 @@ class Plan:
     axes: tuple[Axis, ...]
     strips: tuple[_Strips, ...]
     taps: int  # whose weights are in registers together
+    lanes: int  # channels of a strip
 
 
 def plan(problem: Problem, target: Target) -> Plan | None:
@@ -66,7 +67,12 @@ def plan(problem: Problem, target: Target) -> Plan | None:
     if max(outs) > _MAX_EXTENT or width < 4 or last.kernel < 2 or last.output_step > 4:
         return None
     taps = even_size(last.kernel, _MAX_TAPS)
-    size = even_size(width, min(target.registers - taps - 1, _MAX_OUTPUTS), last.output_step)
+    lanes, most = target.lanes, min(target.registers - taps - 1, _MAX_OUTPUTS)
+    if target.multiplies_by_lane and taps <= 3:
+        # So few taps leave NEON waiting for its loop, unless a strip is long or two vectors deep.
+        lanes *= 2 if 2 * (width + taps + 1) <= target.registers else 1
+        most = target.registers - taps - 2
+    size = even_size(width, most, last.output_step)
     reads = last.reads(width).tolist()
     strips: list[_Strips] = []
     for first in range(0, width, size):
@@ -83,7 +89,7 @@ def plan(problem: Problem, target: Target) -> Plan | None:
             return None
         else:
             strips.append(strip)
-    return Plan(axes, tuple(strips), taps)
+    return Plan(axes, tuple(strips), taps, min(lanes, channels))
 
 
 class _Rows:
@@ -147,8 +153,7 @@ def _steps(p: Plan, rows: _Rows, x: Ref, lines: Ref, line: Index, y: Ref | None)
     does not follow.
     """
     last, channels = p.axes[-1], lines.shape[-1]
-    lanes = min(kernel.target().lanes, channels)
-    vectors = ceil_div(channels, lanes)
+    lanes, vectors = p.lanes, ceil_div(channels, p.lanes)
     steps, step = sum(strips.count for strips in p.strips) * vectors, Variable(0)
     rows.move_to(line)
     upcoming = []
@@ -170,10 +175,9 @@ def _steps(p: Plan, rows: _Rows, x: Ref, lines: Ref, line: Index, y: Ref | None)
 
 def _products(p: Plan, step: _Step, row: Ref, low: int) -> Iterator[tuple[Value, _Product]]:
     """The products of one kernel row's taps from `low`, each with its input, loaded once."""
-    lanes = min(kernel.target().lanes, row.shape[-1])
     products = [product for product in step.strips.products if low <= product.tap < low + p.taps]
     for at, uses in itertools.groupby(products, lambda product: product.input):
-        value = row[step.origin :, step.channel][at].load(lanes)
+        value = row[step.origin :, step.channel][at].load(p.lanes)
         yield from ((value, use) for use in uses)
 
 
@@ -192,7 +196,7 @@ def convolve_lines(
     y, taps = output.places, p.axes[-1].kernel
     (width, channels), pitch = y.shape[-2:], weight.strides[0]
     weight = weight.view([weight.shape[0] // taps, taps, channels], [taps * pitch, pitch, 1])
-    lanes, lines = min(kernel.target().lanes, channels), y.reshape(-1, width, channels)
+    lanes, lines = p.lanes, y.reshape(-1, width, channels)
     rows = _Rows(p.axes, x, y)
     for line in loop(first, last):
         for step in _steps(p, rows, x, lines, line, output.results[0] if prefetches else None):
@@ -212,7 +216,7 @@ def convolve_lines(
 def weight_gradient(p: Plan, x: Ref, g: Ref, gradient: Ref) -> None:
     x, g = copies.contiguous(x), copies.contiguous(g)
     (width, channels), taps = g.shape[-2:], p.axes[-1].kernel
-    lanes, lines = min(kernel.target().lanes, channels), g.reshape(-1, width, channels)
+    lanes, lines = p.lanes, g.reshape(-1, width, channels)
     vectors, count = ceil_div(channels, lanes), lines.shape[0]
     affordable = kernel.memory_budget() // (4 * gradient.size)
     parts = max(1, min(kernel.enough_tasks(), count // 8, affordable))

@@ -1,5 +1,6 @@
 """The innermost loops of every convolution: sums of products that stay in registers."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 from jaxkernels._src.native import kernel, values
@@ -7,6 +8,16 @@ from jaxkernels._src.native.control import Variable, either, loop, pieces, when
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value, fma
 from jaxkernels._src.ops.conv.native.tiles import UNROLLED_INPUTS, Lanes, Tile
+
+
+def _steps(channels: int, start: Index, stop: Index) -> Iterator[tuple[Index, int]]:
+    """Loops over a range of the input channels: the first of each step, and their count."""
+    step = channels if channels <= UNROLLED_INPUTS else math.gcd(channels, 4)
+    if channels > UNROLLED_INPUTS and step < 4 and kernel.target().multiplies_by_lane:
+        rest = stop - (stop - start) % 4
+        yield from ((k, 4) for k in loop(start, rest, 4))
+        start = rest
+    yield from ((k, step) for k in loop(start, stop, step))
 
 
 class Sums:
@@ -53,13 +64,26 @@ class Sums:
                     for value, factor in zip(self._spread(source, first), factors, strict=True):
                         row[v].value = fma(value, factor, row[v].value)
         else:
-            whole = tile.inputs <= UNROLLED_INPUTS
-            step = tile.inputs if whole else next(n for n in (4, 2, 1) if tile.inputs % n == 0)
-            for k in loop(start, tile.inputs if stop is None else stop, step):
-                for j in range(step):
-                    self.add_outer([source.shift(k).shift(j) for source in inputs], weights[k:][j])
+            for k, step in _steps(tile.inputs, start, tile.inputs if stop is None else stop):
+                self._add_channels([source.shift(k) for source in inputs], weights[k:], step)
                 if meanwhile:
                     meanwhile(k, step)
+
+    def _add_channels(self, inputs: Sequence[Ref], weights: Ref, count: int) -> None:
+        tile, first = self._tile, 0
+        if not kernel.target().multiplies_by_lane:
+            for k in range(count):
+                self.add_outer([source.shift(k) for source in inputs], weights[k])
+            return
+        while first < count:
+            width = next(n for n in (4, 2, 1) if first + n <= count)
+            channels = [source.shift(first).load(width) for source in inputs]
+            for k in range(width):
+                factors = [weights[first + k].shift(s).load(tile.lanes) for s in tile.starts]
+                for row, vector in zip(self._sums, channels, strict=True):
+                    for total, factor in zip(row, factors, strict=True):
+                        total.value = fma(vector[[k] * tile.lanes], factor, total.value)
+            first += width
 
     def add_outer(self, inputs: Sequence[Ref], panel: Ref) -> None:
         """Adds the outer product of `inputs` and one row of a panel.

@@ -146,5 +146,6 @@ def along_outputs(target: Target, groups: int, inputs: int, outputs: int) -> Til
 
 
 def _rows(target: Target, vectors: int) -> int:
-    """Leaves registers for one row of weights and one input."""
-    return min((target.registers - vectors - 1) // vectors, _MAX_ROWS)
+    """Leaves registers for one row of weights and one input, and on Arm for each row's inputs."""
+    per_row = vectors + target.multiplies_by_lane
+    return min((target.registers - vectors - 1) // per_row, _MAX_ROWS)

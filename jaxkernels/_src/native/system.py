@@ -1,0 +1,128 @@
+"""All that differs between operating systems.
+
+It needs only the standard library, so a child process can run it as a script in a moment.
+"""
+
+import ctypes
+import mmap
+import os
+import pathlib
+import platform
+import struct
+import subprocess
+import sys
+import sysconfig
+from ctypes import c_size_t, c_void_p
+from typing import Any
+
+# Under emulation, Windows names the real processor and not the one that Python was built for.
+MACHINE = sysconfig.get_platform() if sys.platform == "win32" else platform.machine()
+IS_ARM = MACHINE in ("aarch64", "arm64")
+HAS_KERNELS = IS_ARM or MACHINE in ("x86_64", "amd64", "win-amd64")
+IS_TESTED = (sys.platform, MACHINE) in (
+    ("linux", "x86_64"),
+    ("linux", "aarch64"),
+    ("win32", "win-amd64"),
+    ("darwin", "arm64"),
+)
+# macOS may kill a process for running generated code, so a child process goes first.
+NEEDS_TRIAL = sys.platform == "darwin"
+HAS_HUGE_PAGES = sys.platform == "linux"
+YIELD_THREAD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+
+# Each jumps through the pointer whose address follows it, and spoils only a scratch register.
+_X86_JUMP = bytes.fromhex("488b0502000000 ff20")  # mov rax, [rip + 2]; jmp [rax]
+# ldr x16, #16; ldr x16, [x16]; br x16; nop
+_ARM_JUMP = struct.pack("<4I", 0x58000090, 0xF9400210, 0xD61F0200, 0xD503201F)
+PASSED, _TRIAL_SECONDS = "jaxkernels: the trial passed", 300
+
+if sys.platform == "win32":
+    _kernel32 = ctypes.WinDLL("kernel32")
+    _THIS_PROCESS, _PAGE_EXECUTE_READ = c_void_p(-1), 0x20
+    _COMMIT_AND_RESERVE, _PAGE_READWRITE = 0x3000, 4
+
+    def allowed_cores() -> int:
+        ours, all_cores = c_size_t(), c_size_t()
+        _kernel32.GetProcessAffinityMask(_THIS_PROCESS, *map(ctypes.byref, (ours, all_cores)))
+        # A mask covers one group of up to 64 cores, so a full one says nothing.
+        return ours.value.bit_count() if ours.value != all_cores.value else os.cpu_count() or 1
+
+    def library_functions() -> dict[str, Any]:
+        """Those that LLVM would look for in every DLL, among which are several C runtimes."""
+        runtime = ctypes.CDLL("ucrtbase")
+        return {
+            **{name: runtime[name] for name in ("calloc", "free", "memcpy", "memmove", "memset")},
+            YIELD_THREAD: _kernel32[YIELD_THREAD],
+            # LLVM calls it to touch each page of a large stack frame, as Windows demands.
+            "__chkstk": ctypes.WinDLL("ntdll")["__chkstk"],
+        }
+
+    def _executable(code: bytes) -> int | None:
+        size, _kernel32.VirtualAlloc.restype = c_size_t(mmap.PAGESIZE), c_void_p
+        page = c_void_p(_kernel32.VirtualAlloc(None, size, _COMMIT_AND_RESERVE, _PAGE_READWRITE))
+        if not page:
+            return None
+        ctypes.memmove(page, code, len(code))
+        if not _kernel32.VirtualProtect(page, size, _PAGE_EXECUTE_READ, ctypes.byref(c_size_t())):
+            return None
+        _kernel32.FlushInstructionCache(_THIS_PROCESS, page, size)
+        return page.value
+
+else:
+
+    def allowed_cores() -> int:
+        return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+    def library_functions() -> dict[str, Any]:
+        return {}
+
+    def _executable(code: bytes) -> int | None:
+        page, library = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE), ctypes.CDLL(None)
+        page.write(code)
+        address, size = ctypes.addressof(ctypes.c_char.from_buffer(page)), c_size_t(len(page))
+        if library.mprotect(c_void_p(address), size, mmap.PROT_READ | mmap.PROT_EXEC):
+            return None
+        if sys.platform == "darwin":
+            library.sys_icache_invalidate(c_void_p(address), size)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(page))
+        return address
+
+
+def jump_through(pointer: c_void_p) -> int | None:
+    """The address of a function that does whatever `pointer` points to when it is called.
+
+    `None` if the system allows no executable memory. The function is never freed.
+    """
+    jump = _ARM_JUMP if IS_ARM else _X86_JUMP
+    return _executable(jump + struct.pack("P", ctypes.addressof(pointer)))
+
+
+def failure_in_child(*arguments: str) -> str | None:
+    """Runs this Python with `arguments`, on the CPU and with our modules. Says how it failed."""
+    # In a frozen or embedding application, the executable would start that application again.
+    name = pathlib.Path(sys.executable or "").name.lower()
+    if hasattr(sys, "frozen") or "python" not in name:
+        return "this application has no Python executable to try it in"
+    package = pathlib.Path(__file__).parents[3]
+    paths = os.pathsep.join(str(path) for path in (package, *sys.path) if path)
+    try:
+        child = subprocess.run(
+            [sys.executable, *arguments],
+            env=os.environ | {"PYTHONPATH": paths, "JAX_PLATFORMS": "cpu"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_TRIAL_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return str(error)
+    # Not the exit status, which reads as 0 in a process that ignores SIGCHLD.
+    if PASSED in child.stdout.decode(errors="replace"):
+        return None
+    last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return f"it ended with status {child.returncode} {last_words}".strip()
+
+
+if __name__ == "__main__":
+    _callback = ctypes.CFUNCTYPE(None)(lambda: print(PASSED))
+    _pointer = ctypes.cast(_callback, c_void_p)
+    ctypes.CFUNCTYPE(None)(jump_through(_pointer) or sys.exit("executable memory is denied"))()
