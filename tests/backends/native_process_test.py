@@ -201,6 +201,18 @@ class ExitTest(native_process.TestCase):
         for start in (compiling, loading):
             self.run_script(large, start, work)
 
+    def test_a_thread_compiles_a_network_after_the_main_one_has_ended(self):
+        script = """
+            import threading
+            def network(x):
+                return [layer(weight[..., :width], x) for width in (8, 16, 24, 32)]
+            def serve():
+                threading.main_thread().join()
+                print(len(jax.block_until_ready(jax.jit(jk.accelerate(network))(x))))
+            threading.Thread(target=serve).start()
+        """
+        self.assertEqual(self.run_script(script), ["4"])
+
     def test_ctrl_c_while_a_kernel_is_loaded_fails_only_that_compilation(self):
         script = """
             from jaxkernels._src.native import entry

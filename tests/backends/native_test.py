@@ -16,7 +16,7 @@ from llvmlite import binding
 from native_support import kernels, kernels_of
 
 import jaxkernels as jk
-from jaxkernels._src.native import ir, kernel, primitive, target, values
+from jaxkernels._src.native import compiler, functions, ir, kernel, primitive, target, values
 from jaxkernels._src.native.control import loop
 from jaxkernels._src.native.refs import Ref
 
@@ -92,6 +92,21 @@ class WritingTest(support.TestCase):
             for text in (written, str(binding.parse_assembly(written)))
         )
         self.assertEqual(declared, read)
+
+    def test_threads_compile_what_one_does(self):
+        def source(width):
+            def write(x, y):
+                for _ in kernel.parallel(1):
+                    for i in range(0, 8 * width, width):
+                        y[i].store(functions.erf(x[i].load(width)))
+
+            arrays = [jax.ShapeDtypeStruct((640,), np.float32)] * 2
+            return kernel.write(write, arrays, 0, target.current()).text
+
+        texts = [source(width) for width in (2, 4, 8)]
+        with concurrent.futures.ThreadPoolExecutor(6) as pool:
+            found = list(pool.map(compiler.object_code, texts * 4))
+        self.assertEqual(found, [*map(compiler.object_code, texts)] * 4)
 
     def test_a_large_stack_frame(self):
         # Windows grows a stack only if its pages are touched in order.

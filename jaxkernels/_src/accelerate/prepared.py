@@ -15,6 +15,7 @@ from jax.extend.core import Jaxpr, get_opaque_trace_state
 from jaxkernels._src.accelerate import folding, separable, snapshot
 from jaxkernels._src.accelerate.rewrite import layer_by_layer, rewrite
 from jaxkernels._src.jaxprs import deferred, editing
+from jaxkernels._src.native import primitive
 
 # The programs of so many shapes are kept.
 _MAX_PROGRAMS = 512
@@ -124,6 +125,7 @@ class Prepared:
         with self._lock:
             if program.folded is None and folds(program):
                 whole, count = program.on_kernels(self.copied_bytes), len(program.weights)
+                primitive.compile_ahead(whole)
                 wanted, rest = folding.split(whole, whole.invars[count:])
                 weights = dict(zip(whole.invars, program.weights, strict=False))
                 values = folding.values(whole, wanted, weights, self._folded)

@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxkernels._src.jaxprs import editing, flattening, identity
 from jaxkernels._src.jaxprs.editing import Rewrite
-from jaxkernels._src.native import choice
+from jaxkernels._src.native import choice, primitive
 
 _deferred_p = Primitive("deferred")
 _deferred_p.multiple_results = True
@@ -73,6 +73,7 @@ def _enclosed(rewrite: Rewrite, jaxpr: Jaxpr) -> Jaxpr:
 
 def _lower(ctx: Any, *operands: Any, jaxpr: Jaxpr, rewrite: Rewrite) -> Any:
     program = jaxpr if choice.program_refusal(ctx) else rewrite(jaxpr)
+    primitive.compile_ahead(program)
     return mlir.lower_fun(functools.partial(editing.evaluate, program))(ctx, *operands)
 
 

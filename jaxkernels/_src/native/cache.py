@@ -27,7 +27,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _config: Any = jax.config  # Its options have no annotations.
 _PACKAGE = pathlib.Path(__file__).parents[2]
 _IMPORTED_AT = time.time()
-_IN_MEMORY = 512
+IN_MEMORY = 512
 # JAX's limit on the size of its cache counts only its own files. Ours may add this share.
 _SHARE_OF_LIMIT = 0.1
 _SCALARS = type(None), bool, int, float, str, bytes, range, fractions.Fraction
@@ -40,7 +40,7 @@ class _NotPlainData(Exception):
 def remembered(function: _Function) -> _Function:
     """For a function of hashable, plain data that returns JSON. `__wrapped__` always computes."""
 
-    @functools.lru_cache(_IN_MEMORY)
+    @functools.lru_cache(IN_MEMORY)
     def recall(*arguments: Any) -> Any:
         path = _path(function.__qualname__, arguments)
         result = _read(path) if path else None

@@ -1,15 +1,17 @@
 """From an operation and its shapes to the custom call that runs it."""
 
 import base64
+import concurrent.futures
+import contextlib
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
-from jaxkernels._src.native import cache, entry, kernel, loader, system, target
+from jaxkernels._src.native import cache, cores, entry, kernel, loader, system, target
 
 
 class Call(NamedTuple):
@@ -59,6 +61,21 @@ def prepare(
     scratch, parameters, fields = _prepare(operation, arrays, depth, arguments, target.current())
     attributes = {k: v if isinstance(v, str) else np.int64(v) for k, v in fields.items()}
     return Call(scratch, base64.b64decode(parameters), attributes)
+
+
+@functools.cache
+def _compilers() -> concurrent.futures.Executor:
+    """One thread writes IR while the others wait for LLVM. More than eight would only queue."""
+    return concurrent.futures.ThreadPoolExecutor(min(cores.usable() + 1, 8), "jaxkernels")
+
+
+def prepare_together(calls: Iterable[tuple[Any, ...]]) -> None:
+    """Runs `prepare` side by side for each of these arguments, so that it remembers the results."""
+    distinct = list(dict.fromkeys(calls))[: cache.IN_MEMORY]
+    if len(distinct) > 2:
+        # A call that fails, or finds the pool closed at exit, is prepared again as it is lowered.
+        with contextlib.suppress(Exception):
+            list(_compilers().map(prepare, *zip(*distinct, strict=True)))
 
 
 @cache.remembered

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
 
@@ -219,6 +219,16 @@ def run(kernel: Kernel, *arrays: jax.Array) -> Sequence[jax.Array]:
 def is_chosen(eqn: JaxprEqn) -> bool:
     """Whether `eqn` is a call of `run`."""
     return eqn.primitive.name.startswith(_CHOSEN)
+
+
+def compile_ahead(jaxpr: Jaxpr) -> None:
+    """Compiles the chosen kernels of a flat `jaxpr` at once. JAX would lower them one by one."""
+
+    def arguments(eqn: JaxprEqn) -> tuple[Any, ...]:
+        avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+        return eqn.params["operation"], tuple(_unmapped(avals, 0)), 0, len(eqn.invars)
+
+    launch.prepare_together(map(arguments, filter(is_chosen, jaxpr.eqns)))
 
 
 @functools.cache

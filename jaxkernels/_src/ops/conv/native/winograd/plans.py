@@ -4,6 +4,7 @@ Costs are cycles of one core, summed over the cores. The constants were fitted t
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -104,7 +105,7 @@ class Forward:
         """Those of a block, filled up to whole register tiles."""
         return ceil_div(self.tiling.rows, self.tile.rows) * self.tile.rows
 
-    @property
+    @functools.cached_property
     def cycles(self) -> float:
         tiling, tile = self.tiling, self.tile
         vectors = self.panels * len(tile.starts)
@@ -130,7 +131,15 @@ def _name(tiling: Tiling) -> str:
     return f"winograd {tiling.down.outputs}x{tiling.across.outputs}"
 
 
+@functools.lru_cache(maxsize=64)
 def forward(
+    problem: Problem, target: Target, weights: Weights, fallback: direct.Plan | stationary.Plan
+) -> list[Forward]:
+    """Remembered, since a layer is planned several times and has hundreds of options."""
+    return list(_forward(problem, target, weights, fallback))
+
+
+def _forward(
     problem: Problem, target: Target, weights: Weights, fallback: direct.Plan | stationary.Plan
 ) -> Iterator[Forward]:
     _, inputs, groups, outputs = problem.weight.shape
