@@ -196,7 +196,13 @@ class Chain:
                 known.append(i in candidates or (i > 0 and all(known[j] for j in step.inputs)))
             return all(known[step] for step in needed)
 
-        options = [stored, *(stored | {step} for step in reversed(self._variables))]
+        # Whatever reads the step can compute a mask as it goes, so that the mask is never stored.
+        masked: list[bool] = []
+        for own in self._steps:
+            is_mask = own.operation == "operand" and own.dtype == "bool"
+            masked.append(is_mask or any(masked[i] for i in own.inputs))
+        latest_first = sorted(reversed(self._variables), key=masked.__getitem__)
+        options = [stored, *(stored | {step} for step in latest_first)]
         return sorted(next(option for option in options if suffices(option))) or [0]
 
     def fuse(self) -> Fusion:
