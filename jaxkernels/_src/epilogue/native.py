@@ -3,18 +3,27 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxkernels._src.epilogue import evaluation, operations
 from jaxkernels._src.epilogue.program import Operand, Program
-from jaxkernels._src.native import copies, ir, kernel
-from jaxkernels._src.native.control import loop
+from jaxkernels._src.native import copies, ir, kernel, values
+from jaxkernels._src.native.control import even_size, overlapping
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value
 
 # An epilogue of more steps is run in a loop, not written out for each vector of a register tile.
 _MAX_UNROLLED = 10
+# The vectors that such a loop takes at once. One alone would wait for each step's result.
+_INTERLEAVED = 6
+
+
+class _Vector(NamedTuple):
+    sums: Value
+    place: Ref
+    channel: Index
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,26 +64,34 @@ class Output:
             results = [stack.enter_context(copies.written_contiguously(r)) for r in self.results]
             yield Output(self.program, operands, results)
 
-    def store(self, sums: Value, place: Ref, channel: Index, *, one_channel: bool = False) -> None:
+    def store(self, sums: Value, place: Ref, channel: Index) -> None:
         """Finishes a vector at one of `places`. Its lanes are the channels from `channel` on."""
-        offset = place.base.cast("ptrtoint", ir.I64)
+        self._finish([_Vector(sums, place, channel)], one_channel=False)
 
-        def at_place(ref: Ref) -> Ref:
-            return ref.shift(offset).shift(place.displacement)
+    def _finish(self, vectors: Sequence[_Vector], *, one_channel: bool) -> None:
+        """They are computed as one wide vector, so that their instructions alternate."""
+        lanes = vectors[0].sums.width
 
-        def load(number: int | None) -> Value:
+        def at(ref: Ref, place: Ref) -> Ref:
+            return ref.shift(place.base.cast("ptrtoint", ir.I64)).shift(place.displacement)
+
+        def load_one(number: int | None, vector: _Vector) -> Value:
             if number is None:
-                return sums
+                return vector.sums
             ref, kind = self.operands[number], self.program.operands[number]
             if kind is Operand.TENSOR:
-                return at_place(ref).load(sums.width)
+                return at(ref, vector.place).load(lanes)
             if kind is Operand.SCALAR:
-                return ref.load().broadcast(sums.width)
-            return ref.shift(channel).load(1 if one_channel else sums.width).broadcast(sums.width)
+                return ref.load().broadcast(lanes)
+            return ref.shift(vector.channel).load(1 if one_channel else lanes).broadcast(lanes)
 
-        found = evaluation.run(self.program.steps, self.program.results, sums.width, load)
+        def load(number: int | None) -> Value:
+            return values.concatenate([load_one(number, vector) for vector in vectors])
+
+        found = evaluation.run(self.program.steps, self.program.results, lanes * len(vectors), load)
         for ref, value in zip(self.results, found, strict=True):
-            at_place(ref).store(value)
+            for i, vector in enumerate(vectors):
+                at(ref, vector.place).store(value[i * lanes : (i + 1) * lanes])
 
     def store_tile(
         self,
@@ -89,21 +106,29 @@ class Output:
         `locate(m)` is the place and the channel of row `m`, from which its vectors lie `starts` on.
         """
 
-        def store_row(m: Index, row: Sequence[Value]) -> None:
+        def placed(m: Index, row: Sequence[Value]) -> list[_Vector]:
             place, channel = locate(m)
-            for start, sums in zip(starts, row, strict=True):
-                first = channel if one_channel else channel + start
-                self.store(sums, place.shift(start), first, one_channel=one_channel)
+            return [
+                _Vector(sums, place.shift(start), channel if one_channel else channel + start)
+                for start, sums in zip(starts, row, strict=True)
+            ]
 
         names = self.program.operations
         if len(names) <= _MAX_UNROLLED and operations.COSTLY.keys().isdisjoint(names):
             for m, row in enumerate(rows):
-                store_row(m, row)
+                for vector in placed(m, row):
+                    self._finish([vector], one_channel=one_channel)
             return
         lanes = rows[0][0].width
         waiting = kernel.private(len(rows), len(starts), lanes)
         for m, row in enumerate(rows):
             for v, sums in enumerate(row):
                 waiting[m, v].store(sums)
-        for number in loop(len(rows)):
-            store_row(number, [waiting[number, v].load(lanes) for v in range(len(starts))])
+        together = even_size(len(rows), _INTERLEAVED // len(starts))
+        for first in overlapping(len(rows), together):
+            vectors = [
+                vector
+                for m in (first + i for i in range(together))
+                for vector in placed(m, [waiting[m, v].load(lanes) for v in range(len(starts))])
+            ]
+            self._finish(vectors, one_channel=one_channel)

@@ -22,7 +22,7 @@ from jaxkernels._src.ops.conv.problem import Problem
 # The values of a band, and the weights of both 1x1 layers, that stay in L2.
 _BAND_VALUES, _MAX_WEIGHTS = 1 << 16, 1 << 17
 # A smaller image stays in the cache anyway.
-_LEAST_VALUES = 1 << 17
+_LEAST_VALUES = 1 << 16
 _BAND_PIXELS = 112
 # The share of the expansion that may be computed twice, where the rows of two tasks meet.
 _MAX_OVERLAP = 0.15
