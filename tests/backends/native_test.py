@@ -122,6 +122,22 @@ class WritingTest(support.TestCase):
         x = support.random((50_000,))
         np.testing.assert_array_equal(_run(write, x.shape, x.dtype, x), x[::-1])
 
+    @parameterized.parameters(2, 3, 40)
+    def test_every_task_of_every_stage_runs_once(self, threads):
+        counts = range(1, 120, 10)
+
+        def write(x, y):
+            for _ in kernel.parallel(1):
+                y.store(x.load(x.size))
+            for count in counts:
+                for i in kernel.parallel(count):
+                    y[i].add(values.constant(ir.F32, 1))
+
+        expected = sum(np.arange(128) < count for count in counts)
+        with forms.planned_for(dataclasses.replace(forms.TARGETS[8], threads=threads)):
+            found = _run(write, (128,), np.float32, np.zeros(128, np.float32))
+        np.testing.assert_array_equal(found, expected)
+
     def test_a_stage_sees_all_of_the_one_before(self):
         def write(x, y):
             doubled = kernel.shared(x.size)

@@ -37,11 +37,14 @@ class _Writing:
     budget: int
     # Arguments of the function being written: see `_write_task`.
     task: Value
+    worker: Value
     earlier: Value
     done: Value
     shared: Value
     private: Value
     block: Value
+    # The stages that may still use `runtime.claim`.
+    claims: int
     parameters: Parameters | None = None
     tasks: int = 0
     shared_bytes: int = 0
@@ -111,7 +114,12 @@ def parallel(count: int) -> Iterator[Index]:
             runtime.yield_thread()
         for condition in state.conditions:
             conditions.enter_context(when(condition()))
-        yield state.task - first if count > 1 or state.parameters else 0
+        shares = min(state.target.threads, runtime.MAX_SHARES)
+        if state.claims and 1 < shares < count and not state.parameters:
+            state.claims -= 1
+            yield runtime.claim(state.done, state.claims, count, state.worker, shares)
+        else:
+            yield state.task - first if count > 1 or state.parameters else 0
 
 
 def enough_tasks(on: Target | None = None) -> int:
@@ -257,7 +265,7 @@ def write(
             whole = Ref.to(pointers[i], array.shape, array.dtype, checked=False)
             pointers[i] = whole[tuple(at)].pointer
         pointers[-1] = refs.moved(pointers[-1], worker * sized(state.private_bytes))
-        operands = ", ".join(map(str, (local, repeat * tasks, done, *pointers, block)))
+        operands = ", ".join(map(str, (local, worker, repeat * tasks, done, *pointers, block)))
         finish(Value(ir.current().run(f"call i64 @task({operands})"), I64))
     count, parameters = state.tasks * math.prod(repeats), bytes(state.parameters or b"")
     return Source(str(module), state.algorithms, count, workers, scratch, parameters)
@@ -286,12 +294,13 @@ def _write_task(
     depth: int,
     on: Target,
 ) -> _Writing:
-    """Takes a task's number, the tasks of earlier repeats, the count of ended ones, and buffers."""
-    kinds = I64, I64, *[POINTER] * (len(arrays) + 4)
+    """Takes a task, its worker, the tasks of earlier repeats, the count of ended ones, buffers."""
+    kinds = I64, I64, I64, *[POINTER] * (len(arrays) + 4)
     with module.define("task", I64, kinds, exported=False) as names:
-        task, earlier, done, *buffers, shared, private, block = map(Value, names, kinds)
+        task, worker, earlier, done, *buffers, shared, private, block = map(Value, names, kinds)
         budget = SPARE_BYTES + sum(_bytes(a.shape[depth:], a.dtype) for a in arrays) // 2
-        state = _Writing(on, budget, task, earlier, done, shared, private, block)
+        claims = 0 if depth else runtime.CLAIMING_STAGES
+        state = _Writing(on, budget, task, worker, earlier, done, shared, private, block, claims)
         token = _writing.set(state)
         try:
             kernel(

@@ -1,6 +1,6 @@
 """The compiled handler, which runs a kernel's tasks on XLA's threads, without Python.
 
-The calling thread works too, and threads take tasks in order from one counter. So a call ends even
+The calling thread works too, and threads take turns in order from one counter. So a call ends even
 if no helper ever starts, and a task waits only for tasks that are already running.
 """
 
@@ -20,6 +20,8 @@ HANDLER, DROP, PYTHON = "handler", "drop", "jaxkernels_python_handler"
 # Under this number, XLA knows a `Site`.
 SITE_TYPE = int.from_bytes(b"jaxkerns")
 _WORD = 8
+# A call's counters for `claim`: for so many stages, one for each share of their tasks.
+CLAIMING_STAGES, MAX_SHARES = 8, 16
 
 
 class Site(ctypes.Structure):
@@ -29,17 +31,38 @@ class Site(ctypes.Structure):
 
 
 class _Job(ctypes.Structure):
-    """One call, followed by its buffers. It is on the heap, since a helper may start late."""
+    """One call, followed by its buffers. It is on the heap, since a helper may start late.
 
-    _fields_ = tuple(
-        (name, c_int64)
-        for name in ("function", "tasks", "taken", "done", "failed", "workers", "owners")
+    Stored kernels find `claimed` from the address of `done`, so their distance must stay.
+    """
+
+    _fields_ = (
+        *((name, c_int64) for name in ("function", "tasks", "taken", "failed", "workers")),
+        ("owners", c_int64),
+        ("done", c_int64),
+        ("claimed", c_int64 * (CLAIMING_STAGES * MAX_SHARES)),
     )
 
 
 def acquire(pointer: Value) -> Value:
     """Reads a counter, and with it all that was written before it was last increased."""
     return _run(f"load atomic i64, {pointer} acquire, align {_WORD}")
+
+
+def claim(done: Value, stage: int, count: int, worker: Value, shares: int) -> Value:
+    """One of a stage's `count` tasks that no other thread gets. Call it once for each of them.
+
+    A worker takes the tasks of its own share before it helps with the next. So a core meets the
+    same rows in layer after layer, and finds them in its cache.
+    """
+    counters = done.cast("ptrtoint", I64) + (_Job.claimed.offset - _Job.done.offset)
+    share, task = Variable(worker % shares), Variable(-1)
+    for _ in repeat_while(lambda: task.value < 0):
+        start, stop = share.value * count // shares, (share.value + 1) * count // shares
+        taken = start + _increase(counters + (share.value + stage * MAX_SHARES) * _WORD, None)
+        task.value = values.where(taken < stop, taken, -1)
+        share.value = (share.value + 1) % shares
+    return task.value
 
 
 def yield_thread() -> None:
