@@ -201,8 +201,8 @@ class Chain:
         for own in self._steps:
             is_mask = own.operation == "operand" and own.dtype == "bool"
             masked.append(is_mask or any(masked[i] for i in own.inputs))
-        latest_first = sorted(reversed(self._variables), key=masked.__getitem__)
-        options = [stored, *(stored | {step} for step in latest_first)]
+        best_first = sorted(self._variables, key=lambda step: (masked[step], -step))
+        options = [stored, *(stored | {step} for step in best_first)]
         return sorted(next(option for option in options if suffices(option))) or [0]
 
     def fuse(self) -> Fusion:

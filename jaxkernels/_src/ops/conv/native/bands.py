@@ -68,6 +68,8 @@ def plan(
     tasks = min(kernel.enough_tasks(target), affordable, lines) // target.threads * target.threads
     if not tasks or problem.batch * down.size * across.size * channels < _LEAST_VALUES:
         return None
+    # Half of that overlap is faster, as long as each thread has a task.
+    tasks = min(tasks, max(affordable // 2 // target.threads, 1) * target.threads)
     in_cache = _BAND_VALUES // (across.size * channels * down.stride)
     rows = max(min(in_cache, ceil_div(_BAND_PIXELS, across.out), down.out), 1)
     first, last = (_tile(p, target) if p else None for p in (expansion, projection))
