@@ -202,6 +202,16 @@ class FusionTest(support.TestCase):
         )
         self.assertContainsSubset(on_images, {"reshape", "slice"})
 
+    def test_the_mask_of_an_activation_after_a_norm_is_not_stored(self):
+        def loss(weight, x):
+            y = conv(x, weight)
+            y = (y - y.mean((0, 1, 2), keepdims=True)) * lax.rsqrt(y.var((0, 1, 2), keepdims=True))
+            return (conv(jax.nn.relu6(y), weight) ** 2).sum()
+
+        self.left_to_xla(jax.grad(loss), _W, _X)
+        text = jax.jit(jk.accelerate(jax.grad(loss))).lower(_W, _X).as_text()
+        self.assertNotIn("x16xi1>", text)
+
     def test_a_dense_layer(self):
         def layer(x, weight, bias):
             return jax.nn.gelu(x @ weight + bias) + x

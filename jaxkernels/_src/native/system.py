@@ -71,7 +71,9 @@ if sys.platform == "win32":
 else:
 
     def allowed_cores() -> int:
-        return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        if sys.platform == "linux":
+            return len(os.sched_getaffinity(0))
+        return os.cpu_count() or 1
 
     def library_functions() -> dict[str, Any]:
         return {}
@@ -104,7 +106,7 @@ def failure_in_child(*arguments: str) -> str | None:
     if hasattr(sys, "frozen") or "python" not in name:
         return "this application has no Python executable to try it in"
     package = pathlib.Path(__file__).parents[3]
-    paths = os.pathsep.join(str(path) for path in (package, *sys.path) if path)
+    paths = os.pathsep.join(str(path or os.curdir) for path in (*sys.path, package))
     try:
         child = subprocess.run(
             [sys.executable, *arguments],
