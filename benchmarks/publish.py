@@ -5,7 +5,6 @@ Usage: python -m benchmarks.publish
 
 import json
 import pathlib
-import re
 import statistics
 from collections.abc import Sequence
 
@@ -18,10 +17,9 @@ from benchmarks.networks import table
 
 _ROOT = pathlib.Path(__file__).parent.parent
 _FILES = {"Convolutions": "convolution-results.json", "Other operators": "cpu-results.json"}
-_START, _END = "<!-- networks -->", "<!-- /networks -->"
 _INTRODUCTION = """# CPU results
 
-Every row of the race. [CPU performance](performance.md) has the method and the means.
+Every row of the races. [CPU performance](performance.md) has the method and the means.
 """
 
 
@@ -69,30 +67,38 @@ def _networks_chart(races: Sequence[report.Race]) -> Figure:
     return figure
 
 
+def _replace_table(docs: pathlib.Path, name: str, text: str) -> None:
+    page, start, end = docs / "performance.md", f"<!-- {name} -->", f"<!-- /{name} -->"
+    before, _, rest = page.read_text().partition(start)
+    _, found, after = rest.partition(end)
+    if not found:
+        raise ValueError(f"{page} needs {start} and {end} around a table")
+    page.write_text(f"{before}{start}\n\n{text}\n\n{end}{after}")
+
+
 def publish_networks(results: pathlib.Path, docs: pathlib.Path) -> None:
     races = json.loads(results.read_text())["races"]
-    page = docs / "performance.md"
-    before, _, rest = page.read_text().partition(_START)
-    _, found, after = rest.partition(_END)
-    if not found:
-        raise ValueError(f"{page} needs {_START} and {_END} around the networks' table")
+    _replace_table(docs, "networks", table.summary(races))
     _networks_chart(races).savefig(docs / "networks.png", dpi=110)
-    page.write_text(f"{before}{_START}\n\n{table.summary(races)}\n\n{_END}{after}")
-
-
-def _publish_layers() -> None:
-    results = {t: json.loads((_ROOT / "benchmarks" / f).read_text()) for t, f in _FILES.items()}
-    races = [race for result in results.values() for race in result["races"]]
-    _layers_chart(races).savefig(_ROOT / "docs/performance.png", dpi=110)
-    sections = [f"\n## {title}\n\n{report.details(result)}\n" for title, result in results.items()]
-    (_ROOT / "docs/results.md").write_text(_INTRODUCTION + "".join(sections))
-    page = _ROOT / "docs/performance.md"
-    page.write_text(re.sub(r"(?m)^\| work .*(\n\|.*)*", report.summary(races), page.read_text()))
 
 
 def main() -> None:
-    _publish_layers()
-    publish_networks(_ROOT / "benchmarks/network-results.json", _ROOT / "docs")
+    folder, docs = _ROOT / "benchmarks", _ROOT / "docs"
+    publish_networks(folder / "network-results.json", docs)
+    results = {title: json.loads((folder / file).read_text()) for title, file in _FILES.items()}
+    races = [race for result in results.values() for race in result["races"]]
+    _replace_table(docs, "layers", report.summary(races))
+    _layers_chart(races).savefig(docs / "performance.png", dpi=110)
+    others = json.loads((folder / "other-network-results.json").read_text())
+    _replace_table(docs, "other networks", table.summary(others["races"]))
+
+    headline = json.loads((folder / "network-results.json").read_text())
+    sections = {
+        title: f"{report.setting(result)}\n\n{table.details(result['races'])}"
+        for title, result in (("Networks", headline), ("Other networks", others))
+    } | {title: report.details(result) for title, result in results.items()}
+    text = "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items())
+    (docs / "results.md").write_text(_INTRODUCTION + text)
 
 
 if __name__ == "__main__":

@@ -78,15 +78,20 @@ def summary(races: Sequence[Race]) -> str:
     return _table.markdown(rows) if rows else ""
 
 
-def details(results: Mapping[str, Any]) -> str:
-    """The command, the machine and every row."""
+def setting(results: Mapping[str, Any]) -> str:
+    """The command, the machine and the versions."""
     machine = results["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    sections = [
-        f"`{results['command']}`",
+    return (
+        f"`{results['command']}`\n\n"
         f"{machine['cores']} cores of {machine['cpu']}: matmul {machine['matmul_gflops']:.0f} "
-        f"GFLOP/s, copy {machine['copy_gb_per_s']:.0f} GB/s. {versions}.",
-    ]
+        f"GFLOP/s, copy {machine['copy_gb_per_s']:.0f} GB/s. {versions}."
+    )
+
+
+def details(results: Mapping[str, Any]) -> str:
+    """The setting and every row."""
+    machine, sections = results["machine"], [setting(results)]
     for heading in dict.fromkeys(map(_heading, results["races"])):
         rows = [_cells(race, machine) for race in results["races"] if _heading(race) == heading]
         sections += [f"### {heading.capitalize()}", _table.markdown(rows)]

@@ -26,6 +26,10 @@ class _Vector(NamedTuple):
     channel: Index
 
 
+def _at(ref: Ref, place: Ref) -> Ref:
+    return ref.shift(place.base.cast("ptrtoint", ir.I64)).shift(place.displacement)
+
+
 @dataclasses.dataclass(frozen=True)
 class Output:
     """Where a kernel's sums go. Its results and its tensor operands are all laid out alike.
@@ -47,6 +51,16 @@ class Output:
         """A view like the results' that has no memory: its addresses count elements from 0."""
         nowhere = Ref.to(Value("null", ir.POINTER), [], np.uint8, checked=False)
         return nowhere.view(self.results[0].shape, self.results[0].strides)
+
+    @property
+    def tensors(self) -> list[Ref]:
+        kinds = zip(self.operands, self.program.operands, strict=True)
+        return [ref for ref, kind in kinds if kind is Operand.TENSOR]
+
+    def prefetch_tensors(self, place: Ref, channels: int) -> None:
+        """Lets a residual arrive from memory while the sums for `place` are computed."""
+        for ref in self.tensors:
+            _at(ref, place).prefetch(channels)
 
     def viewed(self, view: Callable[[Ref], Ref]) -> "Output":
         """With `view` applied to each result and tensor operand."""
@@ -72,15 +86,12 @@ class Output:
         """They are computed as one wide vector, so that their instructions alternate."""
         lanes = vectors[0].sums.width
 
-        def at(ref: Ref, place: Ref) -> Ref:
-            return ref.shift(place.base.cast("ptrtoint", ir.I64)).shift(place.displacement)
-
         def load_one(number: int | None, vector: _Vector) -> Value:
             if number is None:
                 return vector.sums
             ref, kind = self.operands[number], self.program.operands[number]
             if kind is Operand.TENSOR:
-                return at(ref, vector.place).load(lanes)
+                return _at(ref, vector.place).load(lanes)
             if kind is Operand.SCALAR:
                 return ref.load().broadcast(lanes)
             return ref.shift(vector.channel).load(1 if one_channel else lanes).broadcast(lanes)
@@ -91,7 +102,7 @@ class Output:
         found = evaluation.run(self.program.steps, self.program.results, lanes * len(vectors), load)
         for ref, value in zip(self.results, found, strict=True):
             for i, vector in enumerate(vectors):
-                at(ref, vector.place).store(value[i * lanes : (i + 1) * lanes])
+                _at(ref, vector.place).store(value[i * lanes : (i + 1) * lanes])
 
     def store_tile(
         self,

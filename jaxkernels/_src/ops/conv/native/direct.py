@@ -1,12 +1,13 @@
 """Direct convolution, for any window, and its weights' gradient. Images are channels-last."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
 from jaxkernels._src.epilogue.native import Output
 from jaxkernels._src.native import copies, kernel, values
-from jaxkernels._src.native.control import ceil_div, even_size, loop, overlapping
+from jaxkernels._src.native.control import ceil_div, even_size, loop, overlapping, when
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, Value, index, minimum, unravel
@@ -18,7 +19,11 @@ from jaxkernels._src.ops.conv.problem import Problem
 # Weights that stay close at hand while a block of pixels passes, and weights so few that all of
 # them stay in L1.
 _CHUNK_WEIGHTS, _FEW_WEIGHTS = 1 << 14, 1 << 12
+# Narrow groups take all their panels for one register tile at a time, up to this many weights, or
+# this many where a vector spans groups and so uses each weight only a few times.
+_GROUP_WEIGHTS, _SPANNING_WEIGHTS = 1 << 15, 6 << 10
 _BLOCK_PIXELS = 96
+_LONG_ROW = 1 << 15  # elements
 # Fewer multiplications are not worth another thread's while.
 _TASK_PRODUCTS = 1 << 16
 
@@ -50,7 +55,9 @@ def plan(problem: Problem, target: Target) -> Plan:
     pixels = _BLOCK_PIXELS // tile.rows * tile.rows
     sweep = tile.rows if weight.size * used // taps <= _FEW_WEIGHTS else pixels
     if tile.spans_groups:
-        sweep = 2 * tile.rows
+        sweep = tile.rows if weight.size <= _SPANNING_WEIGHTS else 2 * tile.rows
+    elif tile.has_narrow_groups and weight.size <= _GROUP_WEIGHTS:
+        sweep = tile.rows
 
     total = problem.batch * math.prod(axis.covered for axis in axes)
     work = regions.pairs(problem) * weight.size // taps
@@ -112,21 +119,38 @@ class _Block:
         pixels = [self._pixels[row:][m] for m in range(tile.rows)]
         inputs = [self._x.shift(source).shift(pixel[0].load()) for pixel in pixels]
         sums = products.Sums(tile)
-        if tile.spans_groups:
-            # Narrow groups do so little with each input that they would wait for memory.
-            ahead = self._taps[chunk.taps[1] - 1, 0].load() + self._p.sweep * self._x.shape[-1]
-            for pixel in inputs:
-                pixel.shift(ahead).prefetch(tile.input_lanes, level=2)
-        for i in loop(*chunk.taps):
-            reach, tap = self._taps[i, 0].load(), self._taps[i, 1].load()
-            weights = self._weights(panel)[tap]
-            sums.add_tap([pixel.shift(reach) for pixel in inputs], weights, *chunk.inputs)
 
         def locate(m: Index) -> tuple[Ref, Index]:
             return self._output.places.shift(self._pixels[row:][m, 1].load() + channel), channel
 
+        if tile.has_narrow_groups:
+            self._prefetch_inputs(inputs, self._taps[chunk.taps[1] - 1, 0].load())
+        if self._output.tensors:
+            with when(chunk.is_last):
+                for m in range(tile.rows):
+                    self._output.prefetch_tensors(locate(m)[0], tile.width)
+        for i in loop(*chunk.taps):
+            reach, tap = self._taps[i, 0].load(), self._taps[i, 1].load()
+            weights = self._weights(panel)[tap]
+            sums.add_tap([pixel.shift(reach) for pixel in inputs], weights, *chunk.inputs)
         for totals in sums.carry(self._partial[row:], chunk.is_first, chunk.is_last):
             self._output.store_tile(totals, tile.starts, locate)
+
+    def _prefetch_inputs(self, inputs: list[Ref], last_tap: Index) -> None:
+        """Asks for what the outputs below these will be the first to read.
+
+        Narrow groups do so little with each input that they would otherwise wait for memory. Where
+        there is no row below, or it is too far off to stay in the cache, it looks along this row.
+        """
+        p, (*_, down, across, _) = self._p, self._x.strides
+        rows, columns = (range(min(axis.input_per_output, 2)) for axis in p.axes[-2:])
+        ahead = [(i + 1) * down for i in rows]
+        if p.axes[-2].window.out == 1 or down > _LONG_ROW:
+            further = 2 * p.tile.rows * p.axes[-1].input_per_output * across
+            ahead = [further - i * down for i in rows]
+        channels = p.tile.input_lanes if p.tile.spans_groups else p.tile.inputs
+        for pixel, offset, j in itertools.product(inputs, ahead, columns):
+            pixel.shift(last_tap + offset - j * across).prefetch(channels, level=2)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -54,6 +54,11 @@ class Tile:
         return self.along in (Lanes.GROUPS, Lanes.GROUP_INPUTS)
 
     @property
+    def has_narrow_groups(self) -> bool:
+        """Whether a panel reads no more than about a cache line of each pixel."""
+        return self.spans_groups or (self.groups > 1 and self.inputs <= 16)
+
+    @property
     def input_lanes(self) -> int:
         """Where a vector spans groups, their inputs."""
         return self.lanes // self.outputs * self.inputs
