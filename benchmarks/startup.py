@@ -11,6 +11,7 @@ import functools
 import itertools
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -161,7 +162,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--networks", nargs="*", default=[SMALL], help="or names from the race")
     parser.add_argument("--photos", type=int, default=100, help="how many sizes; 0 for none")
-    parser.add_argument("--threads", type=int, default=64, help="to plan for; 0 for no such row")
+    threads = 64 if sys.platform == "linux" else 0  # That row needs an affinity mask.
+    parser.add_argument("--threads", type=int, default=threads, help="to plan for; 0 for no row")
     flags = parser.parse_args()
     print(f"{'':44} {'ours, ms':>9} {'beside':>9} {'ratio':>6} {'at most':>7} {'kernels':>7}")
     for name in flags.networks:

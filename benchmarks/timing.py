@@ -4,8 +4,8 @@ import ctypes
 import itertools
 import json
 import math
-import os
 import pathlib
+import platform
 import re
 import shlex
 import sys
@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from absl import app, flags, logging
 
 from benchmarks import report
+from jaxkernels._src.native import system
 from jaxkernels.bench import _measure
 
 flags.DEFINE_integer("rounds", 5, "How many turns each contestant gets.", lower_bound=1)
@@ -80,10 +81,11 @@ def _machine() -> dict[str, Any]:
     multiply, copy = jax.jit(jnp.matmul), jax.jit(jnp.negative)
     ms = fastest({report.OURS: lambda: multiply(square, square).block_until_ready()})
     copy_ms = fastest({report.OURS: lambda: copy(vector).block_until_ready()})
-    names = re.findall(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())
+    about = pathlib.Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    names = re.findall(r"model name\s*: (.*)", about)
     return {
-        "cpu": names[0] if names else os.uname().machine,
-        "cores": len(os.sched_getaffinity(0)),
+        "cpu": names[0] if names else platform.processor() or platform.machine(),
+        "cores": system.allowed_cores(),
         "matmul_gflops": 2 * len(square) ** 3 / ms[report.OURS] / 1e6,
         "copy_gb_per_s": 2 * vector.nbytes / copy_ms[report.OURS] / 1e6,
     }

@@ -25,3 +25,4 @@ jobs:
       - run: python run bench
       - run: python run test
       - run: python run test --check platform
+        if: ${{ !cancelled() }}

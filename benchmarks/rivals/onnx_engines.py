@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 
 from benchmarks.contestant import Contestant, Task
 from jaxkernels._src import data_format
+from jaxkernels._src.native import system
 from jaxkernels.bench._workload import IMAGES
 
 # ONNX Runtime sends telemetry as it starts, before `disable_telemetry_events` can be called.
@@ -22,7 +23,7 @@ import onnxruntime
 
 VERSIONS = {"onnxruntime": onnxruntime.__version__, "openvino": openvino.__version__.split("-")[0]}
 
-_THREADS = len(os.sched_getaffinity(0))
+_THREADS = system.allowed_cores()
 _CONSTANTS = ("weight", "bias")
 # ONNX lacks the first two, the engines lack the next two, and its indices count differently.
 _LEFT_OUT = (

@@ -22,7 +22,10 @@ import jax
 from jaxkernels._src.native import abi, cache, compiler, loader, runtime, system
 from jaxkernels._src.native.loader import for_good
 
-NAME = "jaxkernels_native"
+# Stored programs call these. Add a name when kernels need more of the handler than a release gave
+# them, so that the release refuses such a program, where it would otherwise crash.
+_NAMES = ("jaxkernels_native", "jaxkernels_native_v2")
+NAME = _NAMES[-1]
 
 _INTEGER_ATTRIBUTES = ("key", "tasks", "workers")
 
@@ -162,7 +165,9 @@ def _register_jump() -> str | None:
         return "this process may not make memory executable"
     _destination.value = ctypes.cast(for_good(abi.Handler(_handle)), c_void_p).value
     handler = jax.ffi.pycapsule(abi.Handler(address))
-    jax.ffi.register_ffi_target(NAME, {"instantiate": handler, "execute": handler}, platform="cpu")
+    for name in _NAMES:
+        stages = {"instantiate": handler, "execute": handler}
+        jax.ffi.register_ffi_target(name, stages, platform="cpu")
     return None
 
 
