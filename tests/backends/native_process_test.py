@@ -1,13 +1,11 @@
 """Native kernels never take their process down: on import, when stored, over time, or at exit."""
 
-import gc
 import json
 import pathlib
 import re
 import sys
 from unittest import mock
 
-import forms
 import jax
 import native_process
 import numpy as np
@@ -237,42 +235,47 @@ class ExitTest(native_process.TestCase):
         )
 
 
-def _anonymous_code():
-    """The sizes of the maps that hold code which belongs to no file."""
-    maps = (line.split() for line in pathlib.Path("/proc/self/maps").read_text().splitlines())
-    ends = (m[0].split("-") for m in maps if len(m) == 5 and "x" in m[1])
-    return [int(end, 16) - int(start, 16) for start, end in ends]
+_POOLS = """
+    import gc
+    def code_maps():
+        '''The sizes of the maps that hold code which belongs to no file.'''
+        maps = (line.split() for line in pathlib.Path("/proc/self/maps").read_text().splitlines())
+        ends = (m[0].split("-") for m in maps if len(m) == 5 and "x" in m[1])
+        return [int(end, 16) - int(start, 16) for start, end in ends]
+    def pools(sizes):
+        '''Compiles a program with a kernel for each size. The result runs and checks it.'''
+        xs = [np.full((1, 2 * size, 4), size, np.float32) for size in sizes]
+        pool = lambda x: jk.global_max_pool(x, rank=1, implementation="native")
+        program = jax.jit(lambda xs: [pool(x) for x in xs]).lower(xs).compile()
+        return lambda: np.testing.assert_array_equal([y.max() for y in program(xs)], sizes)
+"""
 
 
 @absltest.skipUnless(sys.platform == "linux", "Reads Linux's list of memory maps.")
-class MemoryTest(support.TestCase):
-    def setUp(self):
-        super().setUp()
-        self.enter_context(forms.native())
-
-    def _pools(self, sizes):
-        """A program with a kernel for each size, its arguments and its results."""
-        xs = [np.full((1, 2, 4), size, np.float32).repeat(size, 1) for size in sizes]
-        pool = jax.jit(lambda xs: [jk.global_max_pool(x, rank=1) for x in xs])
-        program = pool.lower(xs).compile()
-        return lambda: np.testing.assert_array_equal([y.max() for y in program(xs)], sizes)
-
+class MemoryTest(native_process.TestCase):
     def test_code_is_freed_with_the_last_program_that_calls_it(self):
-        kept = self._pools(range(1, 11))
-        grown, before = [], sum(_anonymous_code())
-        for first in range(1, 241, 20):
-            self._pools(range(first, first + 20))()
-            gc.collect()
-            grown.append(sum(_anonymous_code()) - before)
-        self.assertLess(min(grown[6:]), 4 * grown[0] + 1)
-        kept()
+        script = """
+            kept = pools(range(1, 11))
+            before = sum(code_maps())
+            for first in range(11, 251, 20):
+                pools(range(first, first + 20))()
+                gc.collect()
+                print(sum(code_maps()) - before)
+            kept()
+        """
+        grown = list(map(int, self.run_script(_POOLS, script)))
+        self.assertLess(min(grown[6:]), 4 * grown[0])
 
     def test_kernels_share_memory_maps(self):
-        self._pools([1])()
-        before = len(_anonymous_code())
-        kept = self._pools(range(500, 560))
-        kept()
-        self.assertLess(len(_anonymous_code()) - before, 30)
+        script = """
+            pools([1])()
+            before = len(code_maps())
+            kept = pools(range(500, 560))
+            kept()
+            print(len(code_maps()) - before)
+        """
+        (new_maps,) = self.run_script(_POOLS, script)
+        self.assertLess(int(new_maps), 30)
 
 
 if __name__ == "__main__":
