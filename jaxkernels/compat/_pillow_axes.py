@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 
 from jaxkernels._src import arrays
-from jaxkernels._src.separable.filters import Vector, weighted
-from jaxkernels._src.separable.taps import Taps
+from jaxkernels._src.taps.filters import Vector, weighted
+from jaxkernels._src.taps.table import Taps
 from jaxkernels.compat import _pillow_filters as filters
 
 

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from jaxkernels._src.separable.filters import Filter, Vector
+from jaxkernels._src.taps.filters import Filter, Vector
 
 
 def _box(x: Vector) -> Vector:

@@ -17,8 +17,8 @@ from jaxkernels._src.ops.activation import api as activations
 from jaxkernels._src.ops.activation import spec as activation_spec
 from jaxkernels._src.ops.deform_conv import api as deform_conv
 from jaxkernels._src.ops.pool import api as pool
-from jaxkernels._src.separable import filters
-from jaxkernels._src.separable.taps import Taps
+from jaxkernels._src.taps import filters
+from jaxkernels._src.taps.table import Taps
 from jaxkernels.compat import _engines, _resizing
 
 __all__ = ["activation", "bilinear_interp", "deformable_conv", "nearest_interp", "pool2d"]

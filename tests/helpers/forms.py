@@ -10,14 +10,14 @@ from unittest import mock
 import jax
 
 from jaxkernels._src import dispatch
+from jaxkernels._src.expr import grouping
 from jaxkernels._src.native import choice, launch, target
 from jaxkernels._src.ops.conv import plan, primitives
 from jaxkernels._src.ops.conv.native import bands
 from jaxkernels._src.ops.interpolate import xla as resize
 from jaxkernels._src.sampler import blocks
-from jaxkernels._src.separable import products as banded
-from jaxkernels._src.separable.native import kernels as rows
-from jaxkernels._src.sweep import grouping
+from jaxkernels._src.taps import products as banded
+from jaxkernels._src.taps.native import kernels as rows
 
 # Part of every jit's cache key, so that a trace of one form is never reused for another.
 _form = jax.make_user_context(None)

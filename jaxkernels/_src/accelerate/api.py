@@ -11,7 +11,7 @@ import jax
 
 from jaxkernels._src.accelerate import explanation, prepared
 from jaxkernels._src.accelerate.rewrite import rewrite
-from jaxkernels._src.jaxprs import deferred, editing, flattening
+from jaxkernels._src.graph import deferred, editing, flattening
 from jaxkernels._src.native import choice
 
 _P = ParamSpec("_P")

@@ -14,10 +14,10 @@ from jax.extend.core import JaxprEqn
 from jaxkernels._src import data_format
 from jaxkernels._src.accelerate import match
 from jaxkernels._src.accelerate.match import Context, Match, Replacement
-from jaxkernels._src.epilogue.program import Program
-from jaxkernels._src.jaxprs import views
-from jaxkernels._src.jaxprs.editing import type_of
-from jaxkernels._src.jaxprs.views import View
+from jaxkernels._src.expr.program import Program
+from jaxkernels._src.graph import views
+from jaxkernels._src.graph.editing import type_of
+from jaxkernels._src.graph.views import View
 from jaxkernels._src.native import primitive
 from jaxkernels._src.ops.conv import from_lax, layers
 from jaxkernels._src.ops.conv.problem import UNIT_WINDOW, Problem, WeightLayout

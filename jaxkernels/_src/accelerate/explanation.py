@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxkernels._src.accelerate import rewrite
-from jaxkernels._src.jaxprs import editing, flattening
-from jaxkernels._src.jaxprs.editing import Atom, type_of
+from jaxkernels._src.expr.sweep import Concatenation, Sweep
+from jaxkernels._src.graph import editing, flattening
+from jaxkernels._src.graph.editing import Atom, type_of
 from jaxkernels._src.native import primitive, target
 from jaxkernels._src.ops.conv import layers
 from jaxkernels._src.ops.conv.native.packing import Weights
-from jaxkernels._src.sweep.kernel import Concatenation, Sweep
 
 _ON_XLA = ("conv_general_dilated", "reduce_window", "select_and_scatter")
 

@@ -14,8 +14,8 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jaxkernels._src.jaxprs import editing, flattening, identity
-from jaxkernels._src.jaxprs.editing import type_of
+from jaxkernels._src.graph import editing, flattening, identity
+from jaxkernels._src.graph.editing import type_of
 from jaxkernels._src.native import primitive, target
 from jaxkernels._src.ops.conv import layers
 from jaxkernels._src.ops.conv import plan as plans

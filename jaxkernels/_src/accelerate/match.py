@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxkernels._src.jaxprs import editing
-from jaxkernels._src.jaxprs.editing import Atom
+from jaxkernels._src.graph import editing
+from jaxkernels._src.graph.editing import Atom
 from jaxkernels._src.native import choice
 
 # Below this many multiplications, XLA takes a few microseconds.

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxkernels._src.jaxprs import identity
+from jaxkernels._src.graph import identity
 
 # Names the context in which Flax matches the objects inside the function with those outside.
 _TAG = "jaxkernels.accelerate"

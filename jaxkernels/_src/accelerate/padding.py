@@ -13,9 +13,9 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from jaxkernels._src.jaxprs import editing, flattening, views
-from jaxkernels._src.jaxprs.editing import Atom, type_of
-from jaxkernels._src.jaxprs.views import View
+from jaxkernels._src.graph import editing, flattening, views
+from jaxkernels._src.graph.editing import Atom, type_of
+from jaxkernels._src.graph.views import View
 from jaxkernels._src.native import primitive
 from jaxkernels._src.ops.conv import layers
 from jaxkernels._src.ops.conv.native import regions

@@ -13,12 +13,12 @@ from jax.extend.core import JaxprEqn
 from jaxkernels._src import arguments
 from jaxkernels._src.accelerate import match, padding
 from jaxkernels._src.accelerate.match import Context, Match, Replacement
-from jaxkernels._src.jaxprs.editing import type_of
+from jaxkernels._src.graph.editing import type_of
 from jaxkernels._src.native import primitive
 from jaxkernels._src.ops.conv import from_lax
 from jaxkernels._src.ops.pool import api, tables
 from jaxkernels._src.ops.pool.native import scatter
-from jaxkernels._src.separable.native import limits
+from jaxkernels._src.taps.native import limits
 from jaxkernels._src.windows import Sliding
 
 _FEW_ELEMENTS = 1 << 12

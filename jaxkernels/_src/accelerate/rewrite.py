@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jaxkernels._src.accelerate import convolutions, padding, pools, separable
+from jaxkernels._src.accelerate import blocks, convolutions, padding, pools
 from jaxkernels._src.accelerate.match import Context, Match, Replacement
-from jaxkernels._src.epilogue import fusing
-from jaxkernels._src.jaxprs import editing, flattening, sharing
+from jaxkernels._src.expr import fusing, grouping
+from jaxkernels._src.graph import editing, flattening, sharing
 from jaxkernels._src.native import primitive
 from jaxkernels._src.ops.conv import layers
-from jaxkernels._src.sweep import grouping
 
 _MATCHERS: dict[str, Callable[[JaxprEqn, Context], Match]] = {
     "conv_general_dilated": convolutions.convolution,
@@ -38,7 +37,7 @@ def match(eqn: JaxprEqn, context: Context) -> Match | None:
 
 def rewrite(jaxpr: Jaxpr) -> Jaxpr:
     """`jaxpr` on our kernels."""
-    return separable.joined(layer_by_layer(jaxpr))
+    return blocks.joined(layer_by_layer(jaxpr))
 
 
 def layer_by_layer(jaxpr: Jaxpr, arguments: Iterable[Var] | None = None) -> Jaxpr:

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxkernels._src import arguments, arrays, dispatch
 from jaxkernels._src.arguments import Array
-from jaxkernels._src.separable import filters
-from jaxkernels._src.separable.taps import Taps
+from jaxkernels._src.taps import filters
+from jaxkernels._src.taps.table import Taps
 from jaxkernels.compat import _resizing
 from jaxkernels.compat.onnx import _attributes
 

@@ -15,8 +15,8 @@ from jaxkernels._src.arguments import Array, Bool, Float, Ints
 from jaxkernels._src.ops.interpolate.fixed_point import operation
 from jaxkernels._src.ops.interpolate.fixed_point.passes import HEIGHT, WIDTH, Pass
 from jaxkernels._src.ops.pool import api as pool
-from jaxkernels._src.separable import filters
-from jaxkernels._src.separable.taps import Taps
+from jaxkernels._src.taps import filters
+from jaxkernels._src.taps.table import Taps
 from jaxkernels.compat import _resizing
 from jaxkernels.compat.torch import _arguments
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkernels._src import arguments, arrays
-from jaxkernels._src.epilogue import fusing
+from jaxkernels._src.expr import fusing
 from jaxkernels._src.ops.conv.spec import ConvSpec
 
 

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxkernels._src import arguments, batch_axes, dispatch
 from jaxkernels._src.arguments import Array, DataFormat, Float, Int, Ints, Precision
 from jaxkernels._src.native import choice
-from jaxkernels._src.ops.conv import accelerator, activations, drop_in, primitives, problem
+from jaxkernels._src.ops.conv import activations, drop_in, matrix_unit, primitives, problem
 from jaxkernels._src.ops.conv import spec as specs
 from jaxkernels._src.ops.conv.spec import Activation, Boundary, ConvSpec, Options, cast_weight
 from jaxkernels._src.windows import Padding
@@ -37,7 +37,7 @@ def _operator(name: str) -> Callable[..., jax.Array]:
             )
 
         def convolve(x: jax.Array) -> jax.Array:
-            default = functools.partial(accelerator.run, spec, transposed=transposed)
+            default = functools.partial(matrix_unit.run, spec, transposed=transposed)
             arrays = x, cast_weight(x, weight), *epilogue
             return choice.on_cpu(implementation, *arrays, cpu=on_cpu, default=default)
 

@@ -15,8 +15,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxkernels._src import arguments
-from jaxkernels._src.epilogue.program import Program
-from jaxkernels._src.jaxprs.views import View
+from jaxkernels._src.expr.program import Program
+from jaxkernels._src.graph.views import View
 from jaxkernels._src.native import choice, primitive
 from jaxkernels._src.ops.conv import layers, problem
 from jaxkernels._src.ops.conv.problem import Problem, WeightLayout, Window

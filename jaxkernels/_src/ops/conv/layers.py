@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkernels._src.epilogue.native import Output
-from jaxkernels._src.epilogue.program import Program
+from jaxkernels._src.expr.output import Output
+from jaxkernels._src.expr.program import Program
 from jaxkernels._src.native import kernel
 from jaxkernels._src.native import target as targets
 from jaxkernels._src.native.primitive import Shape

@@ -16,7 +16,7 @@ import numpy as np
 from jax.interpreters import ad
 
 from jaxkernels._src import arguments, data_format
-from jaxkernels._src.epilogue.program import Program
+from jaxkernels._src.expr.program import Program
 from jaxkernels._src.native import primitive
 from jaxkernels._src.native.primitive import Shape
 from jaxkernels._src.ops.conv import cpu, layers, xla

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jax import lax
 
 from jaxkernels._src import arguments
-from jaxkernels._src.jaxprs.views import View
+from jaxkernels._src.graph.views import View
 from jaxkernels._src.native import kernel
 from jaxkernels._src.ops.conv.spec import ConvSpec
 from jaxkernels._src.windows import UNIT_AXIS, Sliding

@@ -15,7 +15,7 @@ from jaxkernels._src.arguments import Array, Bool, DataFormat, Float, Int
 from jaxkernels._src.native.operator import Kernels
 from jaxkernels._src.ops.interpolate import native, xla
 from jaxkernels._src.ops.interpolate import spec as specs
-from jaxkernels._src.separable.native import limits
+from jaxkernels._src.taps.native import limits
 
 
 def _resize(spec: specs.InterpolateSpec, implementation: str | None, x: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxkernels._src.ops.interpolate import tables
 from jaxkernels._src.ops.interpolate.spec import InterpolateSpec, Resize
-from jaxkernels._src.separable import Formula
+from jaxkernels._src.taps.formula import Formula
 
 # For a simple ratio, and digits of this many bits, no step of `_coordinates` overflows.
 _DIGIT = 4

@@ -3,8 +3,8 @@
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.ops.interpolate import tables
 from jaxkernels._src.ops.interpolate.spec import InterpolateSpec
-from jaxkernels._src.separable.native import kernels
-from jaxkernels._src.separable.native.reductions import Sum
+from jaxkernels._src.taps.native import kernels
+from jaxkernels._src.taps.native.reductions import Sum
 
 
 def forward(spec: InterpolateSpec, x: Ref, y: Ref) -> None:

@@ -7,8 +7,8 @@ import numpy as np
 import numpy.typing as npt
 
 from jaxkernels._src.ops.interpolate.spec import InterpolateSpec, Resize
-from jaxkernels._src.separable import filters
-from jaxkernels._src.separable.taps import Taps
+from jaxkernels._src.taps import filters
+from jaxkernels._src.taps.table import Taps
 
 
 def taps(spec: InterpolateSpec, axis: Resize) -> Taps:

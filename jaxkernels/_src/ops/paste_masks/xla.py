@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkernels._src import arguments, arrays, fusion
+from jaxkernels._src import arguments, arrays, isolation
 
 
 def frames(boxes: jax.Array) -> jax.Array:
@@ -49,4 +49,4 @@ def paste(size: tuple[int, ...], masks: jax.Array, frames: jax.Array) -> jax.Arr
     def mix_rows(*arrays: jax.Array) -> jax.Array:
         return jax.vmap(functools.partial(_mix, 0))(*arrays).astype(masks.dtype)
 
-    return fusion.isolated_on_cpu(mix_rows, strips, *_locate(y, height, masks.shape[1], size[0]))
+    return isolation.isolated_on_cpu(mix_rows, strips, *_locate(y, height, masks.shape[1], size[0]))

@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkernels._src import data_format, separable
+from jaxkernels._src import data_format
 from jaxkernels._src.ops.pool import argmax, tables, whole_image, xla
 from jaxkernels._src.ops.pool.spec import AdaptiveSpec, PoolSpec
-from jaxkernels._src.separable.taps import Taps
+from jaxkernels._src.taps import sums
+from jaxkernels._src.taps.table import Taps
 from jaxkernels._src.windows import Sliding
 
 
@@ -24,7 +25,7 @@ def average(spec: AdaptiveSpec, x: jax.Array) -> jax.Array:
         return whole_image.average(x, data_format.spatial_axes(x.ndim, spec.channels_first))
     if sliding := _as_sliding(spec, "window"):
         return xla.avg_pool(sliding, x)
-    return separable.apply(x, tables.adaptive(spec, average=True))
+    return sums.apply(x, tables.adaptive(spec, average=True))
 
 
 def maximum(spec: AdaptiveSpec, x: jax.Array) -> jax.Array:
@@ -54,5 +55,5 @@ def maximum_with_argmax(spec: AdaptiveSpec, x: jax.Array) -> tuple[jax.Array, ja
 def _windows(x: jax.Array, axis: int, taps: Taps) -> jax.Array:
     """`x`, with an axis of windows and an axis of their elements in the place of `axis`."""
     index = taps.index.reshape(-1, 1)
-    picked = separable.apply(x, {axis: Taps(taps.size, index, np.ones(index.shape))})
+    picked = sums.apply(x, {axis: Taps(taps.size, index, np.ones(index.shape))})
     return picked.reshape(*x.shape[:axis], *taps.index.shape, *x.shape[axis + 1 :])

@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from jaxkernels._src import arguments, data_format
 from jaxkernels._src.ops.pool.spec import AdaptiveSpec, PoolSpec
-from jaxkernels._src.separable.taps import Taps
+from jaxkernels._src.taps.table import Taps
 from jaxkernels._src.windows import Sliding
 
 # The most divisors of one axis that become a constant of the program.

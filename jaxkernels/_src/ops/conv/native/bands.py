@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxkernels._src.epilogue.native import Output
+from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import copies, kernel
 from jaxkernels._src.native.control import Variable, ceil_div, loop, repeat_while, when
 from jaxkernels._src.native.refs import Ref

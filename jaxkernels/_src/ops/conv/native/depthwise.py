@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxkernels._src.epilogue.native import Output
+from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import copies, kernel, values
 from jaxkernels._src.native.control import Variable, ceil_div, even_size, loop
 from jaxkernels._src.native.refs import Ref

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 
-from jaxkernels._src.epilogue.native import Output
+from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import copies, kernel, values
 from jaxkernels._src.native.control import ceil_div, even_size, loop, overlapping, when
 from jaxkernels._src.native.refs import Ref

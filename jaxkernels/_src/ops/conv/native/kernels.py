@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from jaxkernels._src.epilogue.native import Output
+from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import copies, kernel
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.ops.conv import plan as plans

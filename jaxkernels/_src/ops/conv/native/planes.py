@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Iterator
 
-from jaxkernels._src.epilogue.native import Output
+from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import copies, kernel, values
 from jaxkernels._src.native.control import (
     Variable,

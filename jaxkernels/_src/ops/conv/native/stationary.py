@@ -12,7 +12,7 @@ import math
 import numpy as np
 import numpy.typing as npt
 
-from jaxkernels._src.epilogue.native import Output
+from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import copies, kernel
 from jaxkernels._src.native.control import ceil_div, even_size, loop
 from jaxkernels._src.native.refs import Ref

@@ -15,8 +15,8 @@ import numpy as np
 from jax.interpreters import ad
 
 from jaxkernels._src import autodiff
-from jaxkernels._src.epilogue.native import Output
-from jaxkernels._src.epilogue.program import Program
+from jaxkernels._src.expr.output import Output
+from jaxkernels._src.expr.program import Program
 from jaxkernels._src.native import primitive
 from jaxkernels._src.native.primitive import Shape
 from jaxkernels._src.ops.conv import activations

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jaxkernels._src import fusion
+from jaxkernels._src import isolation
 from jaxkernels._src.native.operator import Kernels
 from jaxkernels._src.ops.interpolate.fixed_point import native
 from jaxkernels._src.ops.interpolate.fixed_point.passes import Recipe
@@ -15,7 +15,7 @@ def resize(name: str, recipe: Recipe, x: jax.Array) -> jax.Array:
 
     def portable(x: jax.Array) -> jax.Array:
         for step in passes:
-            x = fusion.isolated_on_cpu(step, x)
+            x = isolation.isolated_on_cpu(step, x)
         return x
 
     if not passes or x.dtype != np.uint8:

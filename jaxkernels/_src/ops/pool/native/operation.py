@@ -16,7 +16,7 @@ from jaxkernels._src.ops.pool import argmax
 from jaxkernels._src.ops.pool.native import unpool as unpooling
 from jaxkernels._src.ops.pool.native import windows
 from jaxkernels._src.ops.pool.spec import AdaptiveSpec, PoolSpec
-from jaxkernels._src.separable.native import limits
+from jaxkernels._src.taps.native import limits
 
 _Spec = PoolSpec | AdaptiveSpec
 _Pair = tuple[jax.Array, jax.Array]

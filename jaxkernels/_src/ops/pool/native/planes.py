@@ -6,7 +6,7 @@ from jaxkernels._src.native import copies, kernel, values
 from jaxkernels._src.native.control import Variable, loop
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index
-from jaxkernels._src.separable.native.reductions import Element, Reduction, Target, Term
+from jaxkernels._src.taps.native.reductions import Element, Reduction, Target, Term
 
 # How many elements ahead to prefetch.
 _AHEAD = 512

@@ -4,8 +4,8 @@ from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.ops.pool import tables
 from jaxkernels._src.ops.pool.native import planes
 from jaxkernels._src.ops.pool.spec import AdaptiveSpec, PoolSpec
-from jaxkernels._src.separable.native import kernels, reductions
-from jaxkernels._src.separable.taps import Taps
+from jaxkernels._src.taps.native import kernels, reductions
+from jaxkernels._src.taps.table import Taps
 
 _Spec = PoolSpec | AdaptiveSpec
 

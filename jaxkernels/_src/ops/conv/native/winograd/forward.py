@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable
 
-from jaxkernels._src.epilogue.native import Output
+from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import kernel, values
 from jaxkernels._src.native.control import Variable, ceil_div, loop, when
 from jaxkernels._src.native.refs import Ref

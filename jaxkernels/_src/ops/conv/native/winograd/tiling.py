@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxkernels._src.epilogue.native import Output
+from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import kernel, values
 from jaxkernels._src.native.control import Variable, ceil_div, loop, overlapping
 from jaxkernels._src.native.refs import Ref

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
-from jaxkernels._src.separable.taps import Taps
+from jaxkernels._src.taps.table import Taps
 
 Vector: TypeAlias = npt.NDArray[Any]
 

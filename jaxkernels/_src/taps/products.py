@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 
 from jaxkernels._src import arguments, arrays
-from jaxkernels._src.separable.formula import Formula, Table
-from jaxkernels._src.separable.taps import Taps
+from jaxkernels._src.taps.formula import Formula, Table
+from jaxkernels._src.taps.table import Taps
 
 # The most entries in one block of the matrix.
 _MAX_ENTRIES = 1 << 20

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxkernels._src.epilogue import operations
-from jaxkernels._src.epilogue.program import Step
+from jaxkernels._src.expr import operations
+from jaxkernels._src.expr.program import Step
 from jaxkernels._src.native import functions, ir, refs, values
 from jaxkernels._src.native.values import Value, fma
 

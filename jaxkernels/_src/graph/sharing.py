@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxkernels._src.jaxprs import flattening, identity, views
+from jaxkernels._src.graph import flattening, identity, views
 
 # What the statistics of a normalisation are made of.
 _PLAIN = views.MOVES | {"reduce_sum", "convert_element_type", "div", "sub", "mul", "square"}

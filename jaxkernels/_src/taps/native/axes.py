@@ -10,8 +10,8 @@ from jaxkernels._src.native import kernel
 from jaxkernels._src.native.control import ceil_div
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Operand, Value
-from jaxkernels._src.separable.native.reductions import varies
-from jaxkernels._src.separable.taps import Taps
+from jaxkernels._src.taps.native.reductions import varies
+from jaxkernels._src.taps.table import Taps
 
 _Table = npt.NDArray[Any]
 # Larger tables of lanes would push the image out of L2, or take long to build.

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from jaxkernels._src.jaxprs import editing
-from jaxkernels._src.jaxprs.editing import Atom
+from jaxkernels._src.graph import editing
+from jaxkernels._src.graph.editing import Atom
 
 # The parameter that holds the program of each primitive that does nothing but call it.
 _CALLS = {

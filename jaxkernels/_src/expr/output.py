@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxkernels._src.epilogue import evaluation, operations
-from jaxkernels._src.epilogue.program import Operand, Program
+from jaxkernels._src.expr import evaluation, operations
+from jaxkernels._src.expr.program import Operand, Program
 from jaxkernels._src.native import copies, ir, kernel, values
 from jaxkernels._src.native.control import even_size, overlapping
 from jaxkernels._src.native.refs import Ref

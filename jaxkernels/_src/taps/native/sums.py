@@ -3,9 +3,9 @@
 from typing import TypeAlias
 
 from jaxkernels._src.native.refs import Ref
-from jaxkernels._src.separable.native import kernels
-from jaxkernels._src.separable.native.reductions import Sum
-from jaxkernels._src.separable.taps import Taps
+from jaxkernels._src.taps.native import kernels
+from jaxkernels._src.taps.native.reductions import Sum
+from jaxkernels._src.taps.table import Taps
 
 # A table for each spatial axis, and whether the image is channels-first.
 Spec: TypeAlias = tuple[tuple[Taps, ...], bool]

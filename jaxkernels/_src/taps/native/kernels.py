@@ -16,11 +16,11 @@ from jaxkernels._src.native.ir import F32, I32
 from jaxkernels._src.native.kernel import number, strided
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, fma, minimum, unravel, where
-from jaxkernels._src.separable.native import columns
-from jaxkernels._src.separable.native.axes import Axis, Permutations, product
-from jaxkernels._src.separable.native.columns import UNROLLED_TAPS, Input, Output
-from jaxkernels._src.separable.native.reductions import Reduction, Sum, Target, Term, groups, varies
-from jaxkernels._src.separable.taps import Taps
+from jaxkernels._src.taps.native import columns
+from jaxkernels._src.taps.native.axes import Axis, Permutations, product
+from jaxkernels._src.taps.native.columns import UNROLLED_TAPS, Input, Output
+from jaxkernels._src.taps.native.reductions import Reduction, Sum, Target, Term, groups, varies
+from jaxkernels._src.taps.table import Taps
 
 # The input rows that one sweep combines, and the buffered values that stay in L1.
 _SWEPT_ROWS, _BUFFERED_VALUES = 9, 2048

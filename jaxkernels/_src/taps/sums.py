@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxkernels._src import autodiff, dispatch
-from jaxkernels._src.separable import gathers, products
-from jaxkernels._src.separable.formula import Table
+from jaxkernels._src.taps import gathers, products
+from jaxkernels._src.taps.formula import Table
 
 Tables = Mapping[int, Table]
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import jax
 
-from jaxkernels._src.separable.taps import Taps
+from jaxkernels._src.taps.table import Taps
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -17,8 +17,8 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, new_jaxpr_eqn
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxkernels._src.jaxprs import editing, flattening, identity
-from jaxkernels._src.jaxprs.editing import Rewrite
+from jaxkernels._src.graph import editing, flattening, identity
+from jaxkernels._src.graph.editing import Rewrite
 from jaxkernels._src.native import choice, primitive
 
 _deferred_p = Primitive("deferred")

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkernels._src import arguments, arrays
-from jaxkernels._src.separable.formula import Formula, Table
+from jaxkernels._src.taps.formula import Formula, Table
 
 # The most taps in one loop. 4x4 cubic taps take as long fused as in two passes (0.9 ms on
 # 2x64x64x64); beyond that, passes win, and unrolling only costs compile time.

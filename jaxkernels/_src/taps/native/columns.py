@@ -10,8 +10,8 @@ from jaxkernels._src.native.control import loop, overlapping
 from jaxkernels._src.native.ir import F32
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Operand, Value, where
-from jaxkernels._src.separable.native.axes import Axis, Permutations, product
-from jaxkernels._src.separable.native.reductions import (
+from jaxkernels._src.taps.native.axes import Axis, Permutations, product
+from jaxkernels._src.taps.native.reductions import (
     Reduction,
     Target,
     Term,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from jaxkernels._src.jaxprs import editing
+from jaxkernels._src.graph import editing
 
 _known: weakref.WeakKeyDictionary[Jaxpr, "Identity"] = weakref.WeakKeyDictionary()
 

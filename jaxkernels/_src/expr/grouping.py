@@ -13,13 +13,13 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jaxkernels._src.epilogue import reading
-from jaxkernels._src.jaxprs import editing, flattening, views
-from jaxkernels._src.jaxprs.editing import Atom, type_of
-from jaxkernels._src.jaxprs.views import View
+from jaxkernels._src.expr import reading
+from jaxkernels._src.expr.formulas import Formula, Layouts, Target
+from jaxkernels._src.expr.sweep import Concatenation
+from jaxkernels._src.graph import editing, flattening, views
+from jaxkernels._src.graph.editing import Atom, type_of
+from jaxkernels._src.graph.views import View
 from jaxkernels._src.native import primitive
-from jaxkernels._src.sweep.formulas import Formula, Layouts, Target
-from jaxkernels._src.sweep.kernel import Concatenation
 
 # XLA takes a few microseconds over a smaller array.
 _LEAST_SIZE = 1 << 14

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from jaxkernels._src.jaxprs.editing import Atom, type_of
+from jaxkernels._src.graph.editing import Atom, type_of
 
 MOVES = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
 

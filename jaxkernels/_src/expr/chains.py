@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, TypeGuard, cast
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jaxkernels._src.epilogue import reading
-from jaxkernels._src.epilogue.program import Operand, Program, Step
-from jaxkernels._src.jaxprs import editing, views
-from jaxkernels._src.jaxprs.editing import Atom, type_of
-from jaxkernels._src.jaxprs.views import View
+from jaxkernels._src.expr import reading
+from jaxkernels._src.expr.program import Operand, Program, Step
+from jaxkernels._src.graph import editing, views
+from jaxkernels._src.graph.editing import Atom, type_of
+from jaxkernels._src.graph.views import View
 
 _MAX_STEPS = 96
 # With more, a chain of derivatives would have XLA write tensors that it would otherwise never form.

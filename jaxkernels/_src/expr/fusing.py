@@ -8,9 +8,9 @@ from typing import Any, Protocol, TypeVar
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxkernels._src.epilogue.chains import Chain, Fusion, Graph
-from jaxkernels._src.epilogue.program import Program
-from jaxkernels._src.jaxprs import deferred, editing, flattening
+from jaxkernels._src.expr.chains import Chain, Fusion, Graph
+from jaxkernels._src.expr.program import Program
+from jaxkernels._src.graph import deferred, editing, flattening
 from jaxkernels._src.native import primitive
 
 _Result = TypeVar("_Result")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxkernels._src.epilogue.program import Operand
-from jaxkernels._src.jaxprs import editing, flattening
+from jaxkernels._src.expr.program import Operand
+from jaxkernels._src.graph import editing, flattening
 from jaxkernels._src.native import primitive
 from jaxkernels._src.ops.conv import layers
 

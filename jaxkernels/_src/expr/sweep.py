@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxkernels._src.epilogue import evaluation
-from jaxkernels._src.epilogue.program import Step
+from jaxkernels._src.expr import evaluation
+from jaxkernels._src.expr.program import Step
 from jaxkernels._src.native import copies, kernel, values
 from jaxkernels._src.native.control import Variable, ceil_div, loop, overlapping, pieces, when
 from jaxkernels._src.native.primitive import Shape

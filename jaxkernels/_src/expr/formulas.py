@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxkernels._src.epilogue import reading
-from jaxkernels._src.epilogue.program import Step
-from jaxkernels._src.jaxprs import views
-from jaxkernels._src.jaxprs.editing import Atom, type_of
-from jaxkernels._src.jaxprs.views import View
-from jaxkernels._src.sweep.kernel import Kept, Result, Sweep
+from jaxkernels._src.expr import reading
+from jaxkernels._src.expr.program import Step
+from jaxkernels._src.expr.sweep import Kept, Result, Sweep
+from jaxkernels._src.graph import views
+from jaxkernels._src.graph.editing import Atom, type_of
+from jaxkernels._src.graph.views import View
 
 # With fewer channels, vectors along them would be mostly empty.
 _LEAST_CHANNELS = 8

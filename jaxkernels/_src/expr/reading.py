@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxkernels._src.epilogue import operations
-from jaxkernels._src.epilogue.program import Step
-from jaxkernels._src.jaxprs.editing import Atom, type_of
+from jaxkernels._src.expr import operations
+from jaxkernels._src.expr.program import Step
+from jaxkernels._src.graph.editing import Atom, type_of
 
 _DTYPES = ("float32", "bfloat16", "float16", "bool")
 

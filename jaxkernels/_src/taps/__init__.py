@@ -1,0 +1,1 @@
+"""Sums over positions that are known when tracing: resizing and adaptive pooling."""
