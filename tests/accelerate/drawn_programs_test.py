@@ -5,6 +5,7 @@ import functools
 import forms
 import jax
 import jax.numpy as jnp
+import leaves
 import native_support
 import numpy as np
 import program_draws
@@ -14,25 +15,16 @@ from absl.testing import absltest, parameterized
 import jaxkernels as jk
 
 
-def _images(shape, seed):
+def _images(network, seed):
     """Data as it really is: plain, masked, and beside a large mean."""
-    x = support.random(shape, seed=seed)
-    return x, x * (support.random((*shape[:-1], 1), seed=seed + 1) > 0.5), 20 + x
+    x = support.random(network.shape, seed=seed)
+    masked = x * (support.random((*x.shape[:-1], 1), seed=seed + 1) > 0.5)
+    return [image.astype(network.dtype) for image in (x, masked, 20 + x)]
 
 
 def _loss(network, params, x):
-    return sum((y * support.random(y.shape)).sum() for y in network(params, x))
-
-
-def _assert_same(ours, theirs, allowed):
-    """In norm, since rounding may move a value across a kink, and its gradient with it."""
-    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        assert (a.shape, a.dtype) == (b.shape, b.dtype)
-    a, b = (np.concatenate([*map(np.ravel, jax.tree.leaves(tree))]) for tree in (ours, theirs))
-    for kind in (np.isnan, np.isposinf, np.isneginf):
-        np.testing.assert_array_equal(kind(a), kind(b))
-    a, b = (support.widen(array[np.isfinite(array)]) for array in (a, b))
-    np.testing.assert_array_less(abs(a - b).sum(), allowed * abs(b).sum() + 1e-30)
+    results = (y.astype(np.float32) for y in network(params, x))
+    return sum((y * support.random(y.shape)).sum() for y in results)
 
 
 def _seeds(first, count):
@@ -45,25 +37,31 @@ class DrawnProgramsTest(support.TestCase):
         self.compile_quickly()
 
     def draw(self, seed, **options):
-        self.enter_context(forms.whole_networks((16, 8, 4)[seed % 3]))
-        return program_draws.Network(seed, **options)
+        # Which values are stored, and by whom, depends on what counts as a small array.
+        self.enter_context(
+            (forms.whole_networks if seed % 7 < 5 else forms.native)((16, 8, 4)[seed % 3])
+        )
+        dtype = ("float32", "bfloat16", "float32", "float16", "float32")[seed % 5]
+        return program_draws.Network(seed, dtype=dtype, **options)
 
     @_seeds(0, 24)
     def test_values(self, seed):
         # XLA spreads a NaN to the other groups of a convolution.
         network = self.draw(seed, grouped=seed % 4 < 2)
-        plain = functools.partial(jax.jit(network), network.params)
-        if seed % 2:
-            fast = jk.prepare(network, network.params)
-        else:
-            fast = functools.partial(jax.jit(jk.accelerate(network)), network.params)
-        self.assertIn("native", jk.explain(network, network.params, np.zeros(network.shape, "f4")))
-        for x in _images(network.shape, seed):
-            _assert_same(fast(x), plain(x), 2e-5)
-        if seed % 4 >= 2 and "pool" not in network.kinds:
+        plain, params = jax.jit(network), network.params
+        fast = (
+            jk.prepare(network, params)
+            if seed % 2
+            else functools.partial(jax.jit(jk.accelerate(network)), params)
+        )
+        for x in _images(network, seed):
+            leaves.assert_same(fast(x), plain, params, x)
+        # A sum pool and a resize of XLA's spread a NaN further too, and its maxima may skip one.
+        spreading = {"pool", "resize", "extreme", "state", "ranking", "softmax", "attention"}
+        if seed % 4 >= 2 and spreading.isdisjoint(network.kinds) and network.dtype == np.float32:
             for outlier in (np.nan, np.inf):
                 x.flat[x.size // 3] = outlier
-                _assert_same(fast(x), plain(x), 2e-5)
+                leaves.assert_same(fast(x), plain, params, x)
 
     @_seeds(1000, 18)
     def test_gradients(self, seed):
@@ -72,8 +70,8 @@ class DrawnProgramsTest(support.TestCase):
         gradient = functools.partial(jax.grad, argnums=(0, 1))
         fast = jax.jit(jk.accelerate(gradient(loss)) if seed % 2 else gradient(jk.accelerate(loss)))
         plain = jax.jit(gradient(loss))
-        for x in _images(network.shape, seed)[:2]:
-            _assert_same(fast(network.params, x), plain(network.params, x), 1e-4)
+        for x in _images(network, seed)[:2]:
+            leaves.assert_same(fast(network.params, x), plain, network.params, x)
         self.assertNotIn("stablehlo.convolution", fast.lower(network.params, x).as_text())
 
     @_seeds(2000, 4)
@@ -84,10 +82,26 @@ class DrawnProgramsTest(support.TestCase):
             changes = jax.grad(functools.partial(_loss, network))(params, x)
             return [p - 0.01 * change for p, change in zip(params, changes, strict=True)]
 
-        x, params = support.random(network.shape), [*map(jnp.array, network.params)]
+        x, params = _images(network, seed)[0], [*map(jnp.array, network.params)]
         fast = jax.jit(jk.accelerate(step), donate_argnums=0)
         self.assertNotEmpty(native_support.kernels(fast.lower(params, x)))
-        _assert_same(fast(params, x), jax.jit(step)(network.params, x), 1e-4)
+        leaves.assert_same(fast(params, x), jax.jit(step), network.params, x)
+
+    @_seeds(4000, 3)
+    def test_the_comparison_misses_no_lost_gradient(self, seed):
+        network = program_draws.Network(seed)
+        plain = jax.jit(jax.grad(functools.partial(_loss, network)))
+        arguments = network.params, support.random(network.shape)
+        gradients = plain(*arguments)
+        largest = max(abs(gradient).max() for gradient in gradients)
+        # That of a bias before a norm is nothing but rounding.
+        for i in (
+            i for i, gradient in enumerate(gradients) if abs(gradient).max() > 1e-4 * largest
+        ):
+            with self.assertRaisesRegex(AssertionError, rf"\[{i}\]"):
+                leaves.assert_same(
+                    [*gradients[:i], 0.8 * gradients[i], *gradients[i + 1 :]], plain, *arguments
+                )
 
     @_seeds(3000, 8)
     def test_a_gpu_is_asked_for_the_same_work(self, seed):

@@ -10,7 +10,7 @@ from unittest import mock
 import jax
 
 from jaxkernels._src import dispatch
-from jaxkernels._src.expr import grouping
+from jaxkernels._src.expr import storage
 from jaxkernels._src.native import choice, launch, target
 from jaxkernels._src.ops.conv import plan, primitives
 from jaxkernels._src.ops.conv.native import bands
@@ -101,7 +101,7 @@ def whole_networks(lanes):
     with (
         native(lanes),
         _form(("whole_networks", lanes)),
-        mock.patch.object(grouping, "_LEAST_SIZE", 256),
+        mock.patch.object(storage, "_LEAST_SIZE", 256),
         mock.patch.object(bands, "_LEAST_VALUES", 0),
         mock.patch.object(bands, "_MAX_OVERLAP", 4),
         mock.patch.object(bands, "_BAND_PIXELS", 24),

@@ -38,30 +38,54 @@ _ACTIVATIONS = (
     lambda x: x + lax.stop_gradient(jnp.clip(x, -1, 1) - x),
     _straight_through,
     _reversed_gradient,
+    jax.nn.softplus,
+    jax.nn.sigmoid,
+    jnp.tanh,
+    jax.nn.selu,
+    jax.nn.log_sigmoid,
+    jax.nn.soft_sign,
+    jax.nn.squareplus,
+)
+# Their gradients compare a value with itself, or with a bound.
+_CLAMPS = (
+    lambda x: jnp.clip(x, -10, 10),
+    lambda x: jnp.clip(x, -0.1, 0.9),
+    lambda x: jnp.maximum(x, 1e-3),
+    lambda x: jnp.minimum(x, 6),
+    lambda x: jnp.maximum(x, 0.3 * x * x),
+    lambda x: lax.clamp(x.dtype.type(-1), x, x.dtype.type(2)),
+    lambda x: x * jnp.sign(x) * 0.7,
+    lambda x: x + lax.stop_gradient(jnp.floor(4 * x) / 4 - x),
+    jax.nn.hard_tanh,
 )
 
 
 class Network:
     """`network(params, x)` returns several arrays. Each draw appends a step to `_steps`."""
 
-    def __init__(self, seed, *, grouped=True):
+    def __init__(self, seed, *, grouped=True, dtype="float32"):
         self._rng, self._grouped = np.random.default_rng(seed), grouped
+        self.dtype = jnp.dtype(dtype)
         self.rank = self._pick(1, 2, 2, 2, 3)
         self._channel_axis = self._pick(1, self.rank + 1, self.rank + 1)
         self._spatial = [a for a in range(1, self.rank + 2) if a != self._channel_axis]
         sizes = [
-            self._pick(*{1: (70, 131), 2: (9, 12, 17), 3: (5, 6, 8)}[self.rank])
+            self._pick(*{1: (7, 70, 131), 2: (3, 9, 12, 17), 3: (5, 6, 8)}[self.rank])
             for _ in self._spatial
         ]
-        sizes.insert(self._channel_axis - 1, self._pick(3, 8, 20))
+        sizes.insert(self._channel_axis - 1, self._pick(3, 8, 20, 33))
         self.shape = (self._pick(1, 2, 3), *sizes)
+        self._updates = []
         self.params, self.kinds, self._steps, self._shapes = [], [], [], [self.shape]
         layers = (self._convolution,) * 4 + (self._pool, self._dense, self._control_flow)
+        layers += self._dense, self._attention, self._resize
         layers += (self._inverted_residual,) * 3 * grouped
         between = (self._affine,) * 3 + (self._activation, self._residual) * 2
         between += self._normalisation, self._normalisation, self._shuffle, self._concatenation
+        between += (self._clamped_activation,) * 3 + (self._softmax, self._extreme, self._gate)
+        between += self._group_normalisation, self._state, self._ranking
         for i in range(self._pick(2, 3)):
-            self._add(self._pick(*layers) if i else self._convolution)
+            self._add(self._pick(*layers) if i else self._pick(*layers[:3], self._dense))
             for _ in range(self._pick(0, 2, 3, 4)):
                 self._add(self._pick(*between))
         self._returned = [-1, *self._rng.integers(len(self._shapes), size=self._pick(0, 0, 2))]
@@ -70,18 +94,20 @@ class Network:
         values = [x]
         for step in self._steps:
             values.append(step(params, values[-1], values))
-        return [values[i] for i in self._returned]
+        return [values[i] for i in self._returned] + [
+            update(params, values) for update in self._updates
+        ]
 
     def _pick(self, *options):
         return options[self._rng.integers(len(options))]
 
     def _parameter(self, *shape, scale=1.0):
-        self.params.append((scale * self._rng.normal(size=shape)).astype(np.float32))
+        self.params.append((scale * self._rng.normal(size=shape)).astype(self.dtype))
         return len(self.params) - 1
 
     def _add(self, draw):
         step = draw(self._shapes[-1])
-        values = [jax.ShapeDtypeStruct(shape, np.float32) for shape in self._shapes]
+        values = [jax.ShapeDtypeStruct(shape, self.dtype) for shape in self._shapes]
         self._shapes.append(jax.eval_shape(step, self.params, values[-1], values).shape)
         self._steps.append(step)
         self.kinds.append(draw.__name__[1:])
@@ -157,6 +183,7 @@ class Network:
         fits = all(n >= k for n, k in zip(shape, window, strict=True))
         padding = self._pick("SAME", "VALID") if fits else "SAME"
         start, combine = self._pick((-np.inf, lax.max), (0.0, lax.add))
+        start = self.dtype.type(start)
         return lambda params, x, _: lax.reduce_window(x, start, combine, window, strides, padding)
 
     def _dense(self, shape):
@@ -184,7 +211,9 @@ class Network:
 
         return self._pick(
             repeated,
-            lambda params, x, _: lax.fori_loop(0, 2, lambda i, x: block(params, x) * (i + 0.5), x),
+            lambda params, x, _: lax.fori_loop(
+                0, 2, lambda i, x: block(params, x) * (jnp.asarray(i, x.dtype) + 0.5), x
+            ),
             lambda params, x, _: lax.cond(params[0].sum() > 0, block, lambda _, x: -x, params, x),
             lambda params, x, _: jax.checkpoint(block)(params, x),
             lambda params, x, _: jax.jit(block)(params, x),
@@ -211,6 +240,116 @@ class Network:
     def _activation(self, shape):
         activation = self._pick(*_ACTIVATIONS)
         return lambda params, x, _: activation(x)
+
+    def _clamped_activation(self, shape):
+        chain = [
+            self._pick(*own) for _ in range(self._pick(1, 2)) for own in (_ACTIVATIONS, _CLAMPS)
+        ]
+        return lambda params, x, _: functools.reduce(lambda x, function: function(x), chain, x)
+
+    def _axes(self):
+        everywhere = (0, *self._spatial), tuple(self._spatial), (self._spatial[-1],)
+        return self._pick(*everywhere, *[(self._channel_axis,)] * 2)
+
+    def _softmax(self, shape):
+        axes, function = self._axes(), self._pick(jax.nn.softmax, jax.nn.log_softmax)
+        return lambda params, x, _: function(x * 2, axes) + x
+
+    def _extreme(self, shape):
+        axes, function = self._axes(), self._pick(jnp.max, jnp.min)
+        return lambda params, x, _: x - 0.5 * function(x, axes, keepdims=True)
+
+    def _ranking(self, shape):
+        axis = self._channel_axis
+
+        def step(params, x, _):
+            second = lax.top_k(jnp.moveaxis(x, axis, -1), min(2, shape[axis]))[0][..., -1]
+            return jnp.where(x >= jnp.expand_dims(second, axis), x, 0.5 * x)
+
+        return step
+
+    def _gate(self, shape):
+        axis, half = self._channel_axis, shape[self._channel_axis] // 2
+        return self._pick(
+            lambda params, x, _: jax.nn.glu(x, axis) if shape[axis] % 2 == 0 else x,
+            lambda params, x, _: (
+                lax.slice_in_dim(x, 0, 2 * half, 2, axis) * lax.slice_in_dim(x, 1, None, 2, axis)
+                if half
+                else x
+            ),
+        )
+
+    def _group_normalisation(self, shape):
+        axis = self._channel_axis
+        groups = self._pick(*(n for n in (1, 2, 3, 4, 5) if shape[axis] % n == 0))
+        grouped = (*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :])
+        axes = tuple(a for a in range(1, len(grouped)) if a != axis)
+        return lambda params, x, _: jax.nn.standardize(
+            x.reshape(grouped), axes, epsilon=0.1, algorithm="stable"
+        ).reshape(shape)
+
+    def _state(self, shape):
+        """A running statistic is among the results."""
+        average, at = self._parameter(shape[self._channel_axis]), len(self._shapes) - 1
+        reduce, axes = self._pick(jnp.mean, jnp.var, jnp.max), (0, *self._spatial)
+        self._updates.append(
+            lambda params, values: 0.9 * params[average] + reduce(values[at], axes)
+        )
+        return lambda params, x, _: x
+
+    def _resize(self, shape):
+        if np.prod(shape) > 20_000:
+            return lambda params, x, _: x
+        factor = self._pick(2, 2, 0.6, 1.5)
+        size = [max(int(n * factor), 1) if a in self._spatial else n for a, n in enumerate(shape)]
+        method = self._pick("nearest", "linear", "cubic", "lanczos3")
+        return self._pick(
+            *[lambda params, x, _: jax.image.resize(x, size, method)] * 2,
+            lambda params, x, _: functools.reduce(
+                lambda x, a: x.repeat(2, a), self._spatial[:2], x
+            ),
+        )
+
+    def _attention(self, shape):
+        axis, channels = self._channel_axis, shape[self._channel_axis]
+        tokens = int(np.prod(shape)) // (shape[0] * channels)
+        if tokens > 600:
+            return self._dense(shape)
+        heads, size = self._pick(1, 2, 3), self._pick(5, 16, 24)
+        shared, keys = self._pick(heads, heads, 1), self._pick(tokens, tokens, (tokens + 1) // 2)
+        weights = [
+            self._parameter(channels, n, size, scale=channels**-0.5)
+            for n in (heads, shared, shared)
+        ]
+        bias, back = (
+            self._parameter(heads, tokens, keys),
+            self._parameter(heads, size, channels, scale=0.2),
+        )
+        has_bias, is_causal, is_capped, by_hand = (self._pick(True, False) for _ in range(4))
+
+        def step(params, x, _):
+            image = jnp.moveaxis(x, axis, -1)
+            x = image.reshape(shape[0], tokens, channels)
+            q, k, v = (jnp.einsum("btc,chd->bthd", x, params[w]) for w in weights)
+            k, v, added = k[:, :keys], v[:, :keys], params[bias][None] if has_bias else None
+            if by_hand or x.dtype == np.float16:
+                k, v = (jnp.repeat(array, heads // shared, 2) for array in (k, v))
+                scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * size**-0.5
+                scores = 3 * jnp.tanh(scores / 3) if is_capped else scores
+                scores += added if has_bias else 0
+                if is_causal:
+                    scores = jnp.where(
+                        jnp.tri(tokens, keys, dtype=bool)[None, None], scores, -jnp.inf
+                    )
+                y = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v)
+            else:
+                y = jax.nn.dot_product_attention(
+                    q, k, v, None if added is None else added.astype("f4"), is_causal=is_causal
+                )
+            y = jnp.einsum("bthd,hdc->btc", y, params[back]).reshape(image.shape)
+            return jnp.moveaxis(image + y, -1, axis)
+
+        return step
 
     def _residual(self, shape):
         earlier = self._pick(*(i for i, other in enumerate(self._shapes) if other == shape))

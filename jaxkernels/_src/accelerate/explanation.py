@@ -6,12 +6,10 @@ from typing import Any, NamedTuple
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxkernels._src.accelerate import rewrite
-from jaxkernels._src.expr.sweep import Concatenation, Sweep
 from jaxkernels._src.graph import editing, flattening
-from jaxkernels._src.graph.editing import Atom, type_of
-from jaxkernels._src.native import primitive, target
+from jaxkernels._src.graph.equations import Atom, type_of
+from jaxkernels._src.native import primitive
 from jaxkernels._src.ops.conv import layers
-from jaxkernels._src.ops.conv.native.packing import Weights
 
 _ON_XLA = ("conv_general_dilated", "reduce_window", "select_and_scatter")
 
@@ -52,41 +50,26 @@ def _shapes(inputs: Sequence[Atom], result: Atom) -> str:
     return f"{', '.join(map(text, inputs))} -> {text(result)}"
 
 
-def _of_layer(eqn: JaxprEqn, layer: Any) -> tuple[str, str, str, str]:
-    fused, kernel = [], "native"
-    shapes = _shapes(eqn.invars[:2], eqn.outvars[0])
-    if isinstance(layer, layers.Convolution | layers.WeightGradient):
-        problem, kernel = layer.problem, f"native {layer.plan(target.current()).name}"
-        _, inputs, groups, outputs = problem.weight.shape
-        weight = *(window.kernel for window in problem.windows), inputs, groups * outputs
-        arrays = problem.input_shape, weight, problem.output_shape
-        is_gradient = isinstance(layer, layers.WeightGradient)
-        first, second, result = (
-            "x".join(map(str, arrays[i])) for i in ((0, 2, 1) if is_gradient else (0, 1, 2))
-        )
-        shapes = f"{first}, {second} -> {result}"
-        fused += sorted({f"{w.boundary} padding" for w in problem.windows if w.boundary != "zeros"})
-        if getattr(layer, "weights", Weights.STORED) is not Weights.STORED:
-            kernel += ", packed"
-    fused += layer.epilogue.operations if hasattr(layer, "epilogue") else []
-    name = layer.name + " weight gradient" * isinstance(layer, layers.WeightGradient)
-    return name, shapes, kernel, ", ".join(fused)
+def _of_kernel(scope: str, eqn: JaxprEqn, kernel: primitive.Chosen, algorithm: str = "") -> Row:
+    found = kernel.describe()
+    shapes = found.shapes or _shapes(eqn.invars[:2], eqn.outvars[0])
+    runner = f"native {algorithm or found.algorithm}".rstrip()
+    return Row(scope, kernel.name, shapes, runner, ", ".join((*found.before, *found.after)))
 
 
 def rows(jaxpr: Jaxpr, refusal: str | None, scope: str = "") -> Iterator[Row]:
     """Those of a flat `jaxpr`. It has been rewritten, unless `refusal` says why it cannot be."""
     context = rewrite.context_of(jaxpr)
     for eqn in jaxpr.eqns:
-        name, operation = eqn.primitive.name, eqn.params.get("operation")
+        name, kernel = eqn.primitive.name, primitive.chosen(eqn)
         own = "/".join(filter(None, (scope, str(eqn.source_info.name_stack))))
-        if isinstance(operation, layers.Separable):
-            for layer in operation.layers:
-                name, shapes, _, fused = _of_layer(eqn, layer)
-                yield Row(own, name, shapes, "native bands" + ", packed" * layer.is_packed, fused)
-        elif primitive.is_chosen(eqn):
-            if not isinstance(operation, layers.Pack | Sweep | Concatenation):
-                yield Row(own, *_of_layer(eqn, operation))
-        elif name.startswith("native") and operation:
+        if isinstance(kernel, layers.Separable):
+            for part in kernel.layers:
+                yield _of_kernel(own, eqn, part, "bands" + ", packed" * part.core.is_packed)
+        elif kernel:
+            if kernel.name not in ("pack", "sweep"):
+                yield _of_kernel(own, eqn, kernel)
+        elif operation := primitive.operation_of(eqn):
             arrays = editing.shapes((*eqn.invars, *eqn.outvars))
             reason = refusal or primitive.refusal(operation, arrays, eqn.params["depth"])
             shapes = _shapes(eqn.invars[:2], eqn.outvars[0])

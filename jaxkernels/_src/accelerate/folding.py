@@ -14,8 +14,11 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jaxkernels._src.graph import editing, flattening, identity
-from jaxkernels._src.graph.editing import type_of
+from jaxkernels._src.expr import layer as any_layer
+from jaxkernels._src.graph import building, editing, identity
+from jaxkernels._src.graph.building import Replacement
+from jaxkernels._src.graph.equations import type_of
+from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.native import primitive, target
 from jaxkernels._src.ops.conv import layers
 from jaxkernels._src.ops.conv import plan as plans
@@ -32,15 +35,15 @@ def _varying(jaxpr: Jaxpr, arguments: Sequence[Var]) -> set[Var]:
 
 
 def _packing(layer: layers.Convolution) -> Packing | None:
-    return plans.packing(layer.problem, layer.plan(target.current()))
+    return plans.packing(layer.problem, layer.plan)
 
 
 def _bytes(packing: Packing | None) -> int:
     return 4 * packing.size if packing else 0
 
 
-def _run_packed(layer: layers.Convolution, x: Any, weight: Any, *operands: Any) -> Any:
-    packing = _packing(layer)
+def _run_packed(layer: Any, x: Any, weight: Any, *operands: Any) -> Any:
+    packing = _packing(layer.core)
     assert packing is not None
     return primitive.run(layer, x, *primitive.run(layers.Pack(packing), weight), *operands)
 
@@ -55,9 +58,10 @@ def with_packing(jaxpr: Jaxpr, arguments: Sequence[Var], copied_bytes: int) -> J
     known = [v for v in jaxpr.invars if v not in varying]
     room = _GROWTH * sum(type_of(v).size * type_of(v).dtype.itemsize for v in known) - copied_bytes
     candidates = {
-        number: layer
+        number: own.core
         for number, eqn in enumerate(jaxpr.eqns)
-        if isinstance(layer := eqn.params.get("operation"), layers.Convolution)
+        if (own := any_layer.of(eqn))
+        and isinstance(own.core, layers.Convolution)
         and varying.isdisjoint(editing.variables(eqn.invars[1:2]))
     }
     packed: dict[int, layers.Convolution] = {}
@@ -70,13 +74,20 @@ def with_packing(jaxpr: Jaxpr, arguments: Sequence[Var], copied_bytes: int) -> J
             if 0 < (size := _bytes(_packing(layer))) <= room + spent[number]:
                 room += spent[number] - size
                 packed[number], spent[number] = layer, size
-    builder = flattening.Builder(jaxpr)
-    for number, eqn in enumerate(jaxpr.eqns):
-        if number in packed:
-            builder.replace(eqn, functools.partial(_run_packed, packed[number]), *eqn.invars)
-        else:
-            builder.keep(eqn)
-    return builder.finish()
+    changes = [
+        (
+            eqn,
+            Replacement(
+                functools.partial(
+                    _run_packed, dataclasses.replace(any_layer.of(eqn), core=packed[number])
+                ),
+                eqn.invars,
+            ),
+        )
+        for number, eqn in enumerate(jaxpr.eqns)
+        if number in packed
+    ]
+    return building.replaced(Graph(jaxpr), changes)
 
 
 def split(jaxpr: Jaxpr, arguments: Sequence[Var]) -> tuple[list[Var], Jaxpr]:
@@ -153,7 +164,7 @@ def values(
     store: MutableMapping[Hashable, Any],
 ) -> list[jax.Array]:
     """The `wanted` variables of `jaxpr`. Those that `store` lacks are computed and added to it."""
-    producers = editing.producers(jaxpr)
+    producers = {v: eqn for eqn in jaxpr.eqns for v in eqn.outvars}
     keys = [_key(jaxpr, variable, producers, weights) for variable in wanted]
     found = {key: value for key in keys if (value := store.get(key)) is not None}
     missing = {

@@ -12,8 +12,9 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, get_opaque_trace_state
 
-from jaxkernels._src.accelerate import blocks, folding, snapshot
+from jaxkernels._src.accelerate import folding, snapshot
 from jaxkernels._src.accelerate.rewrite import layer_by_layer, rewrite
+from jaxkernels._src.accelerate.rules import separable
 from jaxkernels._src.graph import deferred, editing
 from jaxkernels._src.native import primitive
 
@@ -53,7 +54,7 @@ class Program:
     def on_kernels(self, copied_bytes: int) -> Jaxpr:
         arguments = self.jaxpr.invars[len(self.weights) :]
         layers = layer_by_layer(self.jaxpr, arguments)
-        return blocks.joined(folding.with_packing(layers, arguments, copied_bytes))
+        return separable.joined(folding.with_packing(layers, arguments, copied_bytes))
 
 
 class Prepared:

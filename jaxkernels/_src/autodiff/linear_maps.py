@@ -13,6 +13,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxkernels._src.graph import checks
+
 Function = Callable[..., jax.Array]
 Arrays = Sequence[jax.Array]
 _Tree = TypeVar("_Tree")
@@ -128,3 +130,4 @@ mlir.register_lowering(_linear_p, mlir.lower_fun(_evaluate, multiple_results=Tru
 ad.primitive_jvps[_linear_p] = _jvp
 ad.primitive_transposes[_linear_p] = _transpose
 batching.fancy_primitive_batchers[_linear_p] = _batch
+checks.check_results(_linear_p)

@@ -1,59 +1,67 @@
-"""Computes the steps of an elementwise program on vectors in a kernel's registers."""
+"""Computes the steps of an expression on vectors in a kernel's registers.
 
-import collections
+A step's bits depend on its inputs alone, and not on the kernel or on the other steps.
+"""
+
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 
 from jaxkernels._src.expr import operations
-from jaxkernels._src.expr.program import Step
-from jaxkernels._src.native import functions, ir, refs, values
-from jaxkernels._src.native.values import Value, fma
+from jaxkernels._src.expr.expression import Step
+from jaxkernels._src.native import refs, values
+from jaxkernels._src.native.values import Index, Value
 
 
-def run(
-    steps: Sequence[Step], results: Sequence[int], width: int, load: Callable[[Any], Value]
-) -> list[Value]:
-    """The `results`, which are not yet rounded if they are only stored.
+class Evaluation:
+    """`given` has the value of each step that is not to be computed, such as an operand.
 
-    `load` gives the operand of a number, and for `None` the sums.
+    All lanes lie in one part of any concatenation: that which holds `column`.
     """
-    uses = collections.Counter(i for step in steps for i in step.inputs)
-    found: list[Value] = []
 
-    def number(i: int) -> float | None:
-        is_number = steps[i].operation == "constant"
-        value = float.fromhex(str(steps[i].detail)) if is_number else math.nan
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        width: int,
+        given: Callable[[int], Value | None],
+        column: Index = 0,
+    ) -> None:
+        self._steps, self._width, self._given, self._column = steps, width, given, column
+        self._found: dict[int, Value] = {}
+
+    def value(self, i: int) -> Value:
+        """It is rounded to the step's type."""
+        if i not in self._found:
+            step, given = self._steps[i], self._given(i)
+            value = self._compute(step) if given is None else given
+            is_exact = step.operation in operations.EXACT and step.dtype in operations.FLOATS
+            is_rounded = step.operation != "sums" and (
+                is_exact or given is not None or not step.inputs
+            )
+            self._found[i] = value if is_rounded else refs.rounded(value, jnp.dtype(step.dtype))
+        return self._found[i]
+
+    def _float(self, i: int) -> float | None:
+        step = self._steps[i]
+        is_number = step.operation == "constant" and step.dtype in operations.FLOATS
+        value = float.fromhex(step.detail) if is_number else math.nan
         return None if math.isnan(value) else value
 
-    def compute(step: Step) -> Value:
-        name, arguments = step.operation, [found[i] for i in step.inputs]
-        if name in ("sums", "operand"):
-            return load(step.detail)
+    def _compute(self, step: Step) -> Value:
+        name = step.operation
         if name == "constant":
-            element = ir.I1 if step.dtype == "bool" else ir.F32
-            return values.constant(element, float.fromhex(str(step.detail)), width)
-        if name == "integer_pow":
-            return operations.integer_power(arguments[0], int(step.detail or 0))
-        if name == "convert_element_type":
-            return operations.convert(arguments[0], step.dtype)
-        for a, b in (step.inputs, step.inputs[::-1]) if len(step.inputs) == 2 else ():
-            # As XLA does, a product that is only added is not rounded first.
-            is_product = steps[a].operation == "mul" and steps[a].dtype == "float32"
-            if name in ("add", "add_any") and is_product and uses[a] == 1:
-                left, right = steps[a].inputs
-                return fma(found[left], found[right], found[b])
-            # One instruction, since only one side can be NaN.
-            if name in ("max", "min") and (limit := number(b)) is not None:
-                return (functions.at_least if name == "max" else functions.at_most)(found[a], limit)
-        if name == "div" and 1e-30 < abs(divisor := number(step.inputs[1]) or 0) < 1e30:
-            return arguments[0] * (1 / divisor)  # As XLA does, too.
-        return (operations.ON_FLOATS.get(name) or operations.ON_BOOLEANS[name])(*arguments)
-
-    for i, step in enumerate(steps):
-        value = compute(step)
-        is_exact = step.operation in ("operand", "constant") or not uses[i]
-        found.append(value if is_exact else refs.rounded(value, jnp.dtype(step.dtype)))
-    return [found[i] for i in results]
+            number = float.fromhex(step.detail)
+            return values.constant(operations.element(step.dtype), number, self._width)
+        if name == "concatenate":
+            return self.value(step.inputs[sum(start <= self._column for start in step.detail) - 1])
+        if name in ("max", "min"):
+            for a, b in (step.inputs, step.inputs[::-1]):
+                if (limit := self._float(b)) is not None:
+                    return operations.with_limit(name, self.value(a), limit)
+        if name == "div" and 1e-30 < abs(divisor := self._float(step.inputs[1]) or 0) < 1e30:
+            return self.value(step.inputs[0]) * (1 / divisor)  # As XLA does.
+        arguments = [*map(self.value, step.inputs)]
+        function = operations.find(name, arguments[0].element)
+        assert function, name
+        return function(*arguments, *[step.detail] * (step.detail is not None))

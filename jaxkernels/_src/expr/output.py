@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxkernels._src.expr import evaluation, operations
-from jaxkernels._src.expr.program import Operand, Program
+from jaxkernels._src.expr import operations, rows
+from jaxkernels._src.expr.evaluation import Evaluation
+from jaxkernels._src.expr.expression import Expression, Operand
 from jaxkernels._src.native import copies, ir, kernel, values
 from jaxkernels._src.native.control import even_size, overlapping
 from jaxkernels._src.native.refs import Ref
@@ -37,14 +38,22 @@ class Output:
     No result shares memory with an operand, so a place may be stored more than once.
     """
 
-    program: Program
+    expression: Expression
     operands: Sequence[Ref]
     results: Sequence[Ref]
 
     @classmethod
-    def of(cls, program: Program, arrays: Sequence[Ref]) -> "Output":
-        """`arrays` are the program's operands and then its results."""
-        return cls(program, arrays[: len(program.operands)], arrays[len(program.operands) :])
+    def of(cls, expression: Expression, arrays: Sequence[Ref]) -> "Output":
+        """`arrays` are the expression's operands and then its results."""
+        count = len(expression.operands)
+        return cls(expression, arrays[:count], arrays[count:])
+
+    def _is_tensor(self, number: int) -> bool:
+        operand, size = self.expression.operands[number], self.operands[number].size
+        whole = Operand.whole(operand.rows.size, size // operand.rows.size)
+        return (
+            not operand.is_same_for_all_rows and operand == whole and size == self.results[0].size
+        )
 
     @property
     def places(self) -> Ref:
@@ -54,8 +63,7 @@ class Output:
 
     @property
     def tensors(self) -> list[Ref]:
-        kinds = zip(self.operands, self.program.operands, strict=True)
-        return [ref for ref, kind in kinds if kind is Operand.TENSOR]
+        return [ref for i, ref in enumerate(self.operands) if self._is_tensor(i)]
 
     def prefetch_tensors(self, place: Ref, channels: int) -> None:
         """Lets a residual arrive from memory while the sums for `place` are computed."""
@@ -64,11 +72,10 @@ class Output:
 
     def viewed(self, view: Callable[[Ref], Ref]) -> "Output":
         """With `view` applied to each result and tensor operand."""
-        return Output(self.program, self._with_tensors(view), [*map(view, self.results)])
+        return Output(self.expression, self._with_tensors(view), [*map(view, self.results)])
 
     def _with_tensors(self, change: Callable[[Ref], Ref]) -> list[Ref]:
-        kinds = zip(self.operands, self.program.operands, strict=True)
-        return [change(ref) if kind is Operand.TENSOR else ref for ref, kind in kinds]
+        return [change(ref) if self._is_tensor(i) else ref for i, ref in enumerate(self.operands)]
 
     @contextlib.contextmanager
     def row_major(self) -> Iterator["Output"]:
@@ -76,7 +83,7 @@ class Output:
         operands = self._with_tensors(copies.contiguous)
         with contextlib.ExitStack() as stack:
             results = [stack.enter_context(copies.written_contiguously(r)) for r in self.results]
-            yield Output(self.program, operands, results)
+            yield Output(self.expression, operands, results)
 
     def store(self, sums: Value, place: Ref, channel: Index) -> None:
         """Finishes a vector at one of `places`. Its lanes are the channels from `channel` on."""
@@ -84,22 +91,29 @@ class Output:
 
     def _finish(self, vectors: Sequence[_Vector], *, one_channel: bool) -> None:
         """They are computed as one wide vector, so that their instructions alternate."""
-        lanes = vectors[0].sums.width
+        lanes, steps = vectors[0].sums.width, self.expression.steps
 
         def load_one(number: int | None, vector: _Vector) -> Value:
             if number is None:
                 return vector.sums
-            ref, kind = self.operands[number], self.program.operands[number]
-            if kind is Operand.TENSOR:
-                return _at(ref, vector.place).load(lanes)
-            if kind is Operand.SCALAR:
-                return ref.load().broadcast(lanes)
-            return ref.shift(vector.channel).load(1 if one_channel else lanes).broadcast(lanes)
+            ref, operand = self.operands[number], self.expression.operands[number]
+            if self._is_tensor(number):
+                return rows.load(_at(ref, vector.place), lanes)
+            row: Index = 0
+            if not operand.is_same_for_all_rows:
+                element = vector.place.base.cast("ptrtoint", ir.I64) + vector.place.displacement
+                row = element // (self.results[0].size // operand.rows.size)
+            ref = ref.shift(operand.rows.at(row)).shift(vector.channel if operand.stride else 0)
+            is_wide = operand.stride and not one_channel
+            return rows.load(ref, lanes if is_wide else 1).broadcast(lanes)
 
-        def load(number: int | None) -> Value:
-            return values.concatenate([load_one(number, vector) for vector in vectors])
+        def given(i: int) -> Value | None:
+            if steps[i].operation not in ("sums", "operand"):
+                return None
+            return values.concatenate([load_one(steps[i].detail, vector) for vector in vectors])
 
-        found = evaluation.run(self.program.steps, self.program.results, lanes * len(vectors), load)
+        evaluation = Evaluation(steps, lanes * len(vectors), given)
+        found = [*map(evaluation.value, self.expression.results)]
         for ref, value in zip(self.results, found, strict=True):
             for i, vector in enumerate(vectors):
                 _at(ref, vector.place).store(value[i * lanes : (i + 1) * lanes])
@@ -124,7 +138,7 @@ class Output:
                 for start, sums in zip(starts, row, strict=True)
             ]
 
-        names = self.program.operations
+        names = self.expression.operations
         if len(names) <= _MAX_UNROLLED and operations.COSTLY.keys().isdisjoint(names):
             for m, row in enumerate(rows):
                 for vector in placed(m, row):

@@ -1,45 +1,174 @@
-"""Reads an equation as a step of an elementwise program."""
+"""Reads variables of a jaxpr as the steps of an expression.
 
-from collections.abc import Mapping, Sequence
+It knows no idioms. It follows each variable back through reshapes, transposes, slices and
+broadcasts, so that strides alone say where an operand's elements lie.
+"""
 
-import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from jaxkernels._src.expr import operations
-from jaxkernels._src.expr.program import Step
-from jaxkernels._src.graph.editing import Atom, type_of
+import jax
+from jax.extend.core import JaxprEqn, Var
 
-_DTYPES = ("float32", "bfloat16", "float16", "bool")
+from jaxkernels._src.expr import expression, operations
+from jaxkernels._src.expr.expression import Expression, Operand, Step
+from jaxkernels._src.graph import views
+from jaxkernels._src.graph.equations import Atom, kind, type_of
+from jaxkernels._src.graph.indexed import Graph
+from jaxkernels._src.graph.views import View
+
+# Whether a variable is computed by the expression.
+Inlined = Callable[[Any], bool]
+_DTYPES = frozenset((*operations.FLOATS, *operations.INTEGERS, "bool"))
+_DTYPE_NAMES: dict[Any, str] = {jax.numpy.dtype(name): name for name in _DTYPES}
 
 
-def has_types(eqn: JaxprEqn) -> bool:
-    """Whether a kernel's registers can hold all that `eqn` takes and gives."""
-    types = (getattr(atom.aval, "dtype", None) for atom in (*eqn.invars, *eqn.outvars))
-    return all(str(dtype) in _DTYPES for dtype in types)
+def dtype_of(atom: Atom) -> str:
+    """`""` unless a kernel can hold this array's elements."""
+    aval = type_of(atom)
+    is_plain = isinstance(aval, jax.core.ShapedArray) and not aval.sharding.mesh.explicit_axes
+    return _DTYPE_NAMES.get(aval.dtype, "") if is_plain and aval.size else ""
 
 
 def is_elementwise(eqn: JaxprEqn) -> bool:
     """Whether a kernel can compute `eqn`, one element at a time."""
-    name = eqn.primitive.name
-    return (
-        bool(eqn.invars)
-        and operations.exists(name, str(getattr(eqn.invars[0].aval, "dtype", None)))
-        and has_types(eqn)
-        and eqn.params.get("accuracy") is None
-        and (name != "select_n" or len(eqn.invars) == 3)
-    )
+    name, dtypes = kind(eqn), [*map(dtype_of, (*eqn.invars, *eqn.outvars))]
+    if not (eqn.invars and all(dtypes) and operations.find(name, operations.element(dtypes[0]))):
+        return False
+    if name == "bitcast_convert_type":
+        return set(dtypes) == {"float32", "int32"}
+    return name != "select_n" or len(eqn.invars) == 3
 
 
-def step(eqn: JaxprEqn, inputs: Sequence[int]) -> Step:
-    dtype = str(type_of(eqn.outvars[0]).dtype)
-    return Step(eqn.primitive.name, dtype, tuple(inputs), eqn.params.get("y"))
+class Argument(NamedTuple):
+    """The array of an operand. Where strides cannot say its columns, XLA first makes a `copy`."""
+
+    atom: Any
+    operand: Operand
+    copy: View | None = None
+
+    @property
+    def size(self) -> int:
+        return self.copy.size if self.copy else int(type_of(self.atom).size)
+
+    def prepared(self, array: jax.Array) -> jax.Array:
+        result: jax.Array = self.copy.of(array) if self.copy else array
+        return result
 
 
-def constant(atom: Atom, producers: Mapping[Var, JaxprEqn]) -> float | None:
-    """The value of a scalar that is known when tracing."""
-    eqn = producers.get(atom) if isinstance(atom, Var) else None
-    known = eqn.invars[0] if eqn and eqn.primitive.name == "convert_element_type" else atom
-    if not isinstance(known, Literal) or type_of(known).size != 1 or np.iscomplexobj(known.val):
-        return None
-    with np.errstate(over="ignore"):
-        return float(np.asarray(known.val).astype(type_of(atom).dtype).astype(float).item())
+@dataclasses.dataclass
+class Reader:
+    """Reads over `rows` by `columns` positions. A view says which element each position holds."""
+
+    graph: Graph
+    rows: int
+    columns: int
+    # Variables that are views of others, besides those that the graph knows.
+    aliases: Mapping[Var, tuple[Var, View]] = dataclasses.field(default_factory=dict)
+    steps: list[Step] = dataclasses.field(default_factory=list)
+    arguments: list[Argument] = dataclasses.field(default_factory=list)
+    # The step for a view of an atom, from some column on.
+    _known: dict[tuple[int, View, int], int] = dataclasses.field(default_factory=dict)
+    # The variable that each computed step stands for.
+    variables: dict[int, Var] = dataclasses.field(default_factory=dict)
+
+    def branch(self) -> "Reader":
+        """A copy, with which to try reading more."""
+        copies = (part.copy() for part in (self.steps, self.arguments, self._known, self.variables))
+        return Reader(self.graph, self.rows, self.columns, self.aliases, *copies)  # type: ignore[arg-type]
+
+    def add(self, step: Step, atom: Atom | None = None, view: Any = None, start: int = 0) -> int:
+        """Appends a step, which from now on stands for that `view` of `atom`."""
+        number = len(self.steps)
+        self.steps.append(step)
+        if atom is not None:
+            self._known[id(atom), view.merged, start] = number
+        if isinstance(atom, Var) and step.operation not in ("operand", "constant"):
+            self.variables[number] = atom
+        return number
+
+    def read(self, atom: Atom, view: View, inlined: Inlined, start: int = 0) -> int:
+        """The step for a view of `atom`, whose columns begin at `start`.
+
+        It computes the `inlined` variables, and takes all others as operands.
+        """
+        while (known := self._known.get((id(atom), view.merged, start))) is None:
+            move = self.aliases.get(atom) if isinstance(atom, Var) else None
+            source, moved = move or self.graph.move(atom) or (atom, None)
+            if not (earlier := moved and view.then(moved)):
+                return self.add(self._step(atom, view, inlined, start), atom, view, start)
+            atom, view = source, earlier
+        return known
+
+    def _step(self, atom: Atom, view: View, inlined: Inlined, start: int) -> Step:
+        dtype, eqn = dtype_of(atom), self.graph.producer(atom)
+        if (number := self.graph.constant(atom)) is not None:
+            return Step("constant", dtype, (), number.hex())
+        if eqn and inlined(atom) and (step := self._computed(eqn, view, inlined, start)):
+            return step
+        self.arguments.append(self._argument(atom, view, start))
+        return Step("operand", dtype, (), len(self.arguments) - 1)
+
+    def _computed(self, eqn: JaxprEqn, view: View, inlined: Inlined, start: int) -> Step | None:
+        name, result = kind(eqn), eqn.outvars[0]
+        if name == "concatenate":
+            parts = self._parts(eqn, view)
+            if parts is None:
+                return None
+            starts = [*itertools.accumulate((p.size // self.rows for p in parts), initial=start)]
+            steps = map(self.read, eqn.invars, parts, itertools.repeat(inlined), starts)
+            return Step(name, dtype_of(result), tuple(steps), tuple(starts[:-1]))
+        shape = type_of(result).shape
+        own: list[Any] = [view.then(views.broadcast(type_of(a).shape, shape)) for a in eqn.invars]
+        if None in own:
+            return None
+        inputs = (self.read(a, v, inlined, start) for a, v in zip(eqn.invars, own, strict=True))
+        parameter, parse = operations.PARAMETERS.get(name, ("", None))
+        return Step(name, dtype_of(result), tuple(inputs), parse and parse(eqn.params[parameter]))
+
+    def _parts(self, eqn: JaxprEqn, view: View) -> list[View] | None:
+        """The view of each argument of a concatenation, if that runs along the columns."""
+        axis, shape = eqn.params["dimension"], type_of(eqn.outvars[0]).shape
+        split = view.split(self.rows, view.size // self.rows)
+        if not split or split[1].axes != [View.whole(shape).axes[axis]]:
+            return None
+        parts = []
+        for part in (View.whole(type_of(atom).shape) for atom in eqn.invars):
+            strides = [0 if a == axis else stride for a, stride in enumerate(part.strides)]
+            if not (rows := split[0].then(View(shape, tuple(strides)))):
+                return None
+            parts.append(View.along([*rows.axes, part.axes[axis]], rows.offset))
+        return parts
+
+    def _argument(self, atom: Atom, view: View, start: int) -> Argument:
+        width, copy = view.size // self.rows, None
+        rows, columns = view.split(self.rows, width) or (None, None)
+        if rows is None or columns is None:
+            rows, copy = Operand.whole(self.rows, width).rows, view
+        elif columns.strides not in ((), (0,), (1,)):
+            distinct = [axis for axis in rows.axes if axis[1]]
+            copy = View.along([*distinct, *columns.axes], rows.offset)
+            strides = iter(View.whole([*(size for size, _ in distinct), width]).strides)
+            rows = View.along([(size, stride and next(strides)) for size, stride in rows.axes])
+        stride = 1 if copy or columns is None else sum(columns.strides)
+        rows = rows.merged._replace(offset=rows.offset - start * stride)
+        return Argument(atom, Operand(rows, stride), copy)
+
+    def wastes_memory(self, argument: Argument) -> bool:
+        """Whether its copy would be a new tensor, which XLA by itself would never form."""
+        return argument.size > max(type_of(argument.atom).size, self.rows * self.columns // 4)
+
+    def finish(self, results: Sequence[int]) -> tuple[Expression, list[Argument], list[Var]]:
+        """The expression for these steps, its arguments, and the variables that it computes."""
+        numbers = {i: n for n, i in enumerate(expression.needed(self.steps, results))}
+        steps, arguments = [], list[Argument]()
+        for step in (self.steps[i] for i in numbers):
+            if step.operation == "operand":
+                arguments.append(self.arguments[step.detail])
+                step = step._replace(detail=len(arguments) - 1)
+            steps.append(step._replace(inputs=tuple(numbers[i] for i in step.inputs)))
+        operands = tuple(argument.operand for argument in arguments)
+        whole = Expression(tuple(steps), operands, tuple(numbers[i] for i in results))
+        return whole, arguments, [self.variables[i] for i in numbers if i in self.variables]

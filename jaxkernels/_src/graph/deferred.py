@@ -17,7 +17,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, new_jaxpr_eqn
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxkernels._src.graph import editing, flattening, identity
+from jaxkernels._src.graph import checks, editing, flattening, identity
 from jaxkernels._src.graph.editing import Rewrite
 from jaxkernels._src.native import choice, primitive
 
@@ -99,7 +99,7 @@ def _evaluate(*args: Any, jaxpr: Jaxpr, rewrite: Rewrite) -> Any:
     # These find a fault by running one operation at a time.
     if config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs:
         return editing.evaluate(jaxpr, *args)
-    return _compiled(_Eager(identity.of(jaxpr), rewrite, jaxpr))(*args)
+    return _compiled(_Eager(identity.of(editing.expanded(jaxpr)), rewrite, jaxpr))(*args)
 
 
 def _with(args: Sequence[Any], changed: dict[int, Any]) -> list[Any]:
@@ -140,6 +140,25 @@ def _transpose(cotangents: Any, *args: Any, jaxpr: Jaxpr, rewrite: Rewrite) -> A
 
     (gradients,) = call(rewrite, lambda: jax.linear_transpose(of_linear, linear)(given))
     return [gradients.get(i) for i in range(len(args))]
+
+
+def _split(trace: Any, *tracers: Any, jaxpr: Jaxpr, rewrite: Rewrite) -> Any:
+    """Where only some arguments are known, the results that need no others are known too."""
+    is_unknown = [not tracer.is_known() for tracer in tracers]
+    unknown = editing.depending_on(jaxpr, itertools.compress(jaxpr.invars, is_unknown))
+    waits = [isinstance(v, Var) and v in unknown for v in jaxpr.outvars]
+    if all(waits) or not any(is_unknown):
+        params = {"jaxpr": jaxpr, "rewrite": rewrite}
+        return trace.default_process_primitive(_deferred_p, tracers, params)
+
+    def part(wanted: list[bool]) -> Any:
+        own, needed = partial_eval.dce_jaxpr(jaxpr, wanted)
+        params = {"jaxpr": own, "rewrite": rewrite}
+        arguments = [*itertools.compress(tracers, needed)]
+        return iter(trace.default_process_primitive(_deferred_p, arguments, params))
+
+    known, later = part([not flag for flag in waits]), part(waits)
+    return [next(later if flag else known) for flag in waits]
 
 
 def _are_mapped(arrays: Sequence[Any]) -> list[bool]:
@@ -196,3 +215,5 @@ ad.primitive_jvps[_deferred_p] = _jvp
 ad.primitive_transposes[_deferred_p] = _transpose
 batching.fancy_primitive_batchers[_deferred_p] = _batch
 partial_eval.dce_rules[_deferred_p] = _drop_unused
+partial_eval.custom_partial_eval_rules[_deferred_p] = _split
+checks.check_program(_deferred_p)

@@ -1,27 +1,28 @@
 """Takes jaxprs apart and puts them together again, without tracing what stays as it is."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-Atom: TypeAlias = Var | Literal
+from jaxkernels._src.graph.equations import Atom, type_of
+
 Rewrite: TypeAlias = Callable[[Jaxpr], Jaxpr]
 
+# JAX's newer custom derivatives and `remat` are this primitive, which expands to plain ones.
+HIGH_LEVEL = "call_hi_primitive"
 # For each primitive that runs programs of its own, the parameters that hold them.
 _BODIES = {
     "jit": ("jaxpr",),
     "scan": ("jaxpr",),
     "while": ("cond_jaxpr", "body_jaxpr"),
     "cond": ("branches",),
+    "eval_jaxpr": ("call_jaxpr",),
     "remat2": ("jaxpr",),
     "shard_map": ("jaxpr",),
 }
-
-
-def type_of(atom: Atom) -> Any:
-    return atom.aval
 
 
 def shapes(atoms: Iterable[Atom]) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -86,9 +87,28 @@ def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
     return list(jax.core.eval_jaxpr(jaxpr, (), *args))
 
 
+def expanded(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr` with plain calls in place of JAX's high-level primitives, inside loops too."""
+    if not _has_high_level(jaxpr):
+        return jaxpr
+    function = jax.jit(functools.partial(evaluate, jaxpr), keep_unused=True)
+    plain, constants = opened(function.trace(*map(type_of, jaxpr.invars)).lojax.jaxpr)
+    return jaxpr if constants else plain
+
+
+def _has_high_level(jaxpr: Jaxpr) -> bool:
+    inner = (body for eqn in jaxpr.eqns for body in bodies(eqn))
+    names = (eqn.primitive.name for eqn in jaxpr.eqns)
+    return HIGH_LEVEL in names or any(map(_has_high_level, inner))
+
+
+def _body_names(eqn: JaxprEqn) -> list[str]:
+    return [name for name in _BODIES.get(eqn.primitive.name, ()) if name in eqn.params]
+
+
 def bodies(eqn: JaxprEqn) -> list[Jaxpr]:
     """The programs that a call, a loop or a conditional runs."""
-    found = jax.tree.leaves([eqn.params[name] for name in _BODIES.get(eqn.primitive.name, ())])
+    found = jax.tree.leaves([eqn.params[name] for name in _body_names(eqn)])
     return [opened(body)[0] for body in found]
 
 
@@ -100,8 +120,7 @@ def with_bodies(eqn: JaxprEqn, rewrite: Rewrite) -> JaxprEqn:
             return rewrite(body)
         return ClosedJaxpr(rewrite(body.jaxpr), body.consts)
 
-    names = _BODIES.get(eqn.primitive.name, ())
-    changed = {name: jax.tree.map(rewritten, eqn.params[name]) for name in names}
+    changed = {name: jax.tree.map(rewritten, eqn.params[name]) for name in _body_names(eqn)}
     return eqn.replace(params=eqn.params | changed) if changed else eqn
 
 
@@ -122,7 +141,3 @@ def depending_on(jaxpr: Jaxpr, inputs: Iterable[Var]) -> set[Var]:
         if not found.isdisjoint(variables(eqn.invars)):
             found.update(eqn.outvars)
     return found
-
-
-def producers(jaxpr: Jaxpr) -> dict[Var, JaxprEqn]:
-    return {variable: eqn for eqn in jaxpr.eqns for variable in eqn.outvars}

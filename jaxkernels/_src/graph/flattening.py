@@ -4,34 +4,40 @@ This drops custom derivatives and resolves `lax.platform_dependent`. So it is on
 that is about to be compiled, which no transformation will reach any more.
 """
 
+import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jaxkernels._src.graph import editing
-from jaxkernels._src.graph.editing import Atom
+from jaxkernels._src.graph.equations import Atom, kind, type_of
 
 # The parameter that holds the program of each primitive that does nothing but call it.
 _CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
     "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
     "deferred": "jaxpr",
 }
 # These return their argument, once no transformation is left to tell the difference.
 _IDENTITIES = ("copy", "stop_gradient", "name")
-_LAYERS = ("conv_general_dilated", "dot_general", "reduce_window", "select_and_scatter", "native")
+_LAYERS = ("conv_general_dilated", "dot_general", "reduce_", "select_and_scatter", "native")
+_READERS = (
+    *("conv_general_dilated", "dot_general", "reduce_window", "select_and_scatter", "native"),
+    *("fft", "optimization_barrier", "scatter", "sort", "top_k"),
+)
 # A longer function without a layer stays a call, which JAX lowers once however often it is made.
-_SHORT = 48
+_SHORT = 96
 _has_layer: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary()
 
 
 def is_layer(eqn: JaxprEqn) -> bool:
     """Whether `eqn` is, or calls, something that a native kernel might run."""
-    if eqn.primitive.name.startswith(_LAYERS):
+    if eqn.primitive.name.startswith((*_LAYERS, editing.HIGH_LEVEL)):
         return True
     inner = list(jaxprs_in_params(eqn.params))
     for jaxpr in inner:
@@ -40,11 +46,19 @@ def is_layer(eqn: JaxprEqn) -> bool:
     return any(_has_layer[jaxpr] for jaxpr in inner)
 
 
+def reads_memory(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` needs its arguments stored. XLA can compute those of others as it goes."""
+    return eqn.primitive.name.startswith(_READERS) or bool([*jaxprs_in_params(eqn.params)])
+
+
 def _callee(eqn: JaxprEqn) -> tuple[Any, Sequence[Atom]] | None:
     """The program that can stand in `eqn`'s place, and its arguments."""
-    name, params = eqn.primitive.name, eqn.params
+    name, params = kind(eqn), eqn.params
     if eqn.effects:
         return None
+    if eqn.primitive.name == editing.HIGH_LEVEL:
+        expand = functools.partial(eqn.primitive.to_lojax, **params)
+        return jax.make_jaxpr(expand)(*map(type_of, eqn.invars)), eqn.invars
     if name in _CALLS:
         return params[_CALLS[name]], eqn.invars
     if name == "remat2" and not params["differentiated"]:
@@ -60,8 +74,8 @@ def _callee(eqn: JaxprEqn) -> tuple[Any, Sequence[Atom]] | None:
     return None
 
 
-class Builder:
-    """Writes a new version of a jaxpr, in which other equations may replace those of the old."""
+class Writer:
+    """Collects the equations of a new version of a jaxpr, with their calls inlined."""
 
     def __init__(self, old: Jaxpr) -> None:
         self._old = old
@@ -69,24 +83,16 @@ class Builder:
         self._replaced: dict[Var, Atom] = {}
 
     def read(self, atom: Atom) -> Atom:
+        """What an atom of the old jaxpr has become."""
         return self._replaced.get(atom, atom) if isinstance(atom, Var) else atom
-
-    def keep(self, eqn: JaxprEqn) -> None:
-        self._eqns.append(eqn.replace(invars=[*map(self.read, eqn.invars)]))
-
-    def replace(self, eqn: JaxprEqn, function: Callable[..., Any], *args: Atom) -> None:
-        """Puts `function(*args)` in the place of `eqn`, under its named scope."""
-        self.define(eqn.outvars, self.call(eqn, function, *args))
 
     def define(self, old: Sequence[Var], new: Sequence[Atom]) -> None:
         self._replaced.update(zip(old, new, strict=True))
 
-    def call(self, place: JaxprEqn, function: Callable[..., Any], *args: Atom) -> list[Atom]:
-        """Appends the equations of `function(*args)`, under the named scope of `place`."""
-        traced = jax.make_jaxpr(function)(*map(editing.type_of, args))
-        return self.inline(traced, [*map(self.read, args)], place.source_info.name_stack)
+    def append(self, eqn: JaxprEqn) -> None:
+        self._eqns.append(eqn)
 
-    def inline(self, callee: Any, args: Sequence[Atom], scope: Any) -> list[Atom]:
+    def inline(self, callee: Any, args: Iterable[Atom], scope: Any) -> list[Atom]:
         jaxpr, constants = editing.opened(callee)
         literals = [Literal(c, v.aval) for c, v in zip(constants, jaxpr.constvars, strict=True)]
         known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*literals, *args), strict=True))
@@ -106,7 +112,7 @@ class Builder:
 
     def add(self, eqn: JaxprEqn, inlines: bool) -> Sequence[Atom]:
         """Appends `eqn` or the program that it calls, and returns the results."""
-        if inlines and eqn.primitive.name in _IDENTITIES:
+        if inlines and kind(eqn) in _IDENTITIES:
             return eqn.invars
         if inlines and (callee := _callee(eqn)):
             scope = eqn.source_info.name_stack
@@ -131,8 +137,8 @@ def _may_inline(jaxpr: Jaxpr) -> bool:
 
 def flattened(jaxpr: Jaxpr) -> Jaxpr:
     """`jaxpr` with its calls inlined. The bodies of loops and conditionals stay as they are."""
-    builder, inlines = Builder(jaxpr), _may_inline(jaxpr)
+    writer, inlines = Writer(jaxpr), _may_inline(jaxpr)
     for eqn in jaxpr.eqns:
-        results = builder.add(eqn.replace(invars=[*map(builder.read, eqn.invars)]), inlines)
-        builder.define(eqn.outvars, results)
-    return builder.finish()
+        results = writer.add(eqn.replace(invars=[*map(writer.read, eqn.invars)]), inlines)
+        writer.define(eqn.outvars, results)
+    return writer.finish()

@@ -199,5 +199,8 @@ class _Call:
     def on_xla(self, *arrays: jax.Array) -> Arrays:
         return jax.tree.leaves(self.portable(*arrays))
 
+    def as_layer(self, *arrays: Shape) -> None:
+        return None
+
     def write(self, *refs: Any) -> None:
         getattr(self.kernels.module, self.kernel)(self.kernels.spec, *refs)

@@ -5,7 +5,7 @@ The choice is made when the program is lowered. Nothing before that imports LLVM
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
 
+from jaxkernels._src.graph import checks, editing
 from jaxkernels._src.native import choice, entry, launch
 
 Shape = jax.ShapeDtypeStruct
@@ -23,6 +24,16 @@ _ASYNCHRONOUS_SIZE = 1 << 20
 _BALLAST = 64
 # The name of a chosen kernel starts with this, and ends with its first few fused operations.
 _CHOSEN, _NAMED_OPERATIONS = "native_layer_", 6
+
+
+class Description(NamedTuple):
+    """What `explain` and a profile say of a kernel."""
+
+    shapes: str = ""
+    algorithm: str = ""
+    # The work that it does on its input, and on its sums.
+    before: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
 
 
 class Kernel(Protocol):
@@ -40,6 +51,12 @@ class Kernel(Protocol):
         """Writes the kernel, for the arguments followed by the results."""
 
 
+class Chosen(Kernel, Protocol):
+    """A kernel that a program holds once it is certain to run on this CPU."""
+
+    def describe(self) -> Description: ...
+
+
 class Operation(Kernel, Protocol):
     """A kernel that has an XLA form too, and can be mapped."""
 
@@ -55,6 +72,9 @@ class Operation(Kernel, Protocol):
 
     def on_xla(self, *arrays: jax.Array) -> Sequence[jax.Array]: ...
 
+    def as_layer(self, *arrays: Shape) -> Chosen | None:
+        """For these arguments and results, its kernel as one that other work can join."""
+
 
 def define(name: str) -> Primitive:
     """A primitive that is bound as `bind(*arrays, operation=..., depth=0)`. It has no derivative.
@@ -68,12 +88,16 @@ def define(name: str) -> Primitive:
     primitive.def_abstract_eval(_results)
     mlir.register_lowering(primitive, _lower)
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    checks.check_results(primitive)
     return primitive
 
 
 def _evaluate(primitive: Primitive, *arrays: Any, **params: Any) -> Any:
-    with jax.disable_jit(False):
-        return _jitted(primitive, **params)(*arrays)
+    # Under these flags a `jit` looks for the cause by calling this again.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = _jitted(primitive, **params)(*arrays)
+    checks.raise_for_debug_flags(params["operation"].name, results)
+    return results
 
 
 @functools.lru_cache(maxsize=256)
@@ -209,16 +233,31 @@ def _ballast() -> Any:
     return stablehlo.fft(zeros, stablehlo.FftTypeAttr.get("FFT"), [_BALLAST])
 
 
-def run(kernel: Kernel, *arrays: jax.Array) -> Sequence[jax.Array]:
+def run(kernel: Chosen, *arrays: jax.Array) -> Sequence[jax.Array]:
     """Calls a kernel that has been chosen already, in a program that is about to be compiled."""
-    words = *kernel.name.split(), *getattr(kernel, "operations", ())[:_NAMED_OPERATIONS]
+    words = *kernel.name.split(), *kernel.describe().after[:_NAMED_OPERATIONS]
     results: Sequence[jax.Array] = _chosen("_".join(words)).bind(*arrays, operation=kernel, depth=0)
     return results
 
 
-def is_chosen(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` is a call of `run`."""
-    return eqn.primitive.name.startswith(_CHOSEN)
+def chosen(eqn: JaxprEqn | None) -> Chosen | None:
+    """The kernel of `eqn`, if that is a call of `run`."""
+    is_call = eqn is not None and eqn.primitive.name.startswith(_CHOSEN)
+    return eqn.params["operation"] if eqn and is_call else None
+
+
+def operation_of(eqn: JaxprEqn) -> Operation | None:
+    """That of `eqn`, if `define` has made its primitive."""
+    is_ours = eqn.primitive.name.startswith("native") and not chosen(eqn)
+    return eqn.params.get("operation") if is_ours else None
+
+
+def kernel_of(eqn: JaxprEqn) -> Chosen | None:
+    """The layer that one of our own operators becomes, if `eqn` is one and takes its kernel."""
+    operation, arrays = operation_of(eqn), (*eqn.invars, *eqn.outvars)
+    if not operation or eqn.params["depth"] or refusal(operation, editing.shapes(arrays), 0):
+        return None
+    return operation.as_layer(*editing.shapes(arrays))
 
 
 def compile_ahead(jaxpr: Jaxpr) -> None:
@@ -228,7 +267,7 @@ def compile_ahead(jaxpr: Jaxpr) -> None:
         avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
         return eqn.params["operation"], tuple(_unmapped(avals, 0)), 0, len(eqn.invars)
 
-    launch.prepare_together(map(arguments, filter(is_chosen, jaxpr.eqns)))
+    launch.prepare_together(map(arguments, filter(chosen, jaxpr.eqns)))
 
 
 @functools.cache

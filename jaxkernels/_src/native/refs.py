@@ -26,6 +26,7 @@ _STORED_AS = {
         (jnp.bfloat16, I16),
         (np.bool_, I8),
         (np.uint8, I8),
+        (np.int8, I8),
         (np.int16, I16),
         (np.int32, I32),
         (np.int64, I64),
@@ -190,14 +191,22 @@ class Ref:
 
 
 def rounded(value: Value, dtype: Any) -> Value:
-    """What storing a float32 `value` as `dtype` and loading it again would give."""
+    """What storing a 32-bit `value` as `dtype` and loading it again would give."""
+    if dtype.kind in "iu" and dtype.itemsize < 4:
+        narrow = value.cast("trunc", _STORED_AS[dtype])
+        return narrow.cast("zext" if dtype.kind == "u" else "sext", I32)
     if dtype == jnp.bfloat16:
-        return (_bfloat16_bits(value) << 16).cast("bitcast", F32)
+        result = (_bfloat16_bits(value) << 16).cast("bitcast", F32)
+        # Storing it then need not round again.
+        ir.current().known[f"bfloat16 {result}"] = _bfloat16_bits(value).name
+        return result
     return value.cast("fptrunc", F16).cast("fpext", F32) if dtype == np.float16 else value
 
 
 def _bfloat16_bits(value: Value) -> Value:
     """Rounds to nearest even, in the low half of an int32. LLVM would call a library for this."""
+    if known := ir.current().known.get(f"bfloat16 {value}"):
+        return Value(known, I32, value.width)
     bits = value.cast("bitcast", I32)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return where(value.equals(value), rounded, 0x7FC0)

@@ -18,7 +18,6 @@ from jaxkernels._src.native import ir
 from jaxkernels._src.native.ir import F32, I1, I32, I64, VOID, shaped
 
 
-@functools.lru_cache(maxsize=1024)
 def constant(element: str, number: float, width: int = 1) -> Value:
     if element == F32:
         # LLVM spells a float as the bits of the double that equals it.
@@ -116,7 +115,7 @@ class Value:
         return compute(f"fneg {self}", F32, self.width) if self.is_float else 0 - self
 
     def __abs__(self) -> Value:
-        return _intrinsic("fabs", self)
+        return intrinsic("fabs", self)
 
     def __bool__(self) -> bool:
         raise TypeError("a kernel's value is unknown until it runs; use when() or where()")
@@ -139,23 +138,23 @@ class Value:
         assert self.width == 1, f"widths {self.width} and {width} differ"
         return (self.cast("trunc", I32) if self.element == I64 else self)[[0] * width]
 
-    def padded(self, width: int) -> Value:
-        """These lanes, and then zeros."""
-        zero = constant(self.element, 0, self.width)
-        return shuffle(self, zero, [min(lane, self.width) for lane in range(width)])
+    def padded(self, width: int, filler: float = 0) -> Value:
+        """These lanes, and then `filler`."""
+        rest = constant(self.element, filler, self.width)
+        return shuffle(self, rest, [min(lane, self.width) for lane in range(width)])
 
     def floor(self) -> Value:
-        return _intrinsic("floor", self)
+        return intrinsic("floor", self)
 
     def ceil(self) -> Value:
-        return _intrinsic("ceil", self)
+        return intrinsic("ceil", self)
 
     def sqrt(self) -> Value:
-        return _intrinsic("sqrt", self)
+        return intrinsic("sqrt", self)
 
     def round(self) -> Value:
         """To the nearest whole number; halves go to the even one."""
-        return _intrinsic("rint", self)
+        return intrinsic("rint", self)
 
     def is_nan(self) -> Value:
         return ~self.equals(self)
@@ -166,6 +165,10 @@ class Value:
 
     def to_float(self) -> Value:
         return self.cast("sitofp", F32)
+
+    def to_one(self) -> Value:
+        """1.0 where a comparison holds, and else 0.0."""
+        return self.cast("uitofp", F32)
 
     def permute(self, lanes: Value) -> Value:
         """The lanes that the integers `lanes` name. LLVM makes one instruction of this."""
@@ -191,7 +194,7 @@ Index: TypeAlias = int | Value
 Operand: TypeAlias = float | Value
 
 
-def _intrinsic(name: str, *operands: Operand) -> Value:
+def intrinsic(name: str, *operands: Operand) -> Value:
     arguments = _aligned(*operands)
     width = arguments[0].width
     return call(
@@ -214,7 +217,7 @@ def iota(width: int) -> Value:
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
     """`a * b + c`, in one instruction where there is one. Nothing else is ever fused."""
-    return _intrinsic("fmuladd", a, b, c)
+    return intrinsic("fmuladd", a, b, c)
 
 
 def where(condition: Value, a: Operand, b: Operand) -> Value:
@@ -314,19 +317,23 @@ def _power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()
 
 
-def totals(vectors: Sequence[Value]) -> Value:
+def totals(
+    vectors: Sequence[Value],
+    join: Callable[[Value, Value], Value] = operator.add,
+    neutral: float = 0.0,
+) -> Value:
     """A vector that holds the sum of each of `vectors`. They share the shuffles."""
     width, count = _power_of_two(vectors[0].width), len(vectors)
-    parts = [vector.padded(width) for vector in vectors]
+    parts = [vector.padded(width, neutral) for vector in vectors]
     parts += [zeros(width)] * (_power_of_two(count) - count)
     # Each round adds neighbouring lanes, and so halves the lanes that a sum is spread over.
     for _ in range(width.bit_length() - 1):
         if len(parts) == 1:
-            parts = [parts[0][::2] + parts[0][1::2]]
+            parts = [join(parts[0][::2], parts[0][1::2])]
         else:
             even, odd = range(0, 2 * width, 2), range(1, 2 * width, 2)
             pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [shuffle(a, b, even) + shuffle(a, b, odd) for a, b in pairs]
+            parts = [join(shuffle(a, b, even), shuffle(a, b, odd)) for a, b in pairs]
     return concatenate(parts)[:count]
 
 

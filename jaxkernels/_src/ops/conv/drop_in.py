@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxkernels._src import dispatch
+from jaxkernels._src.graph.equations import kind
 from jaxkernels._src.ops.conv import primitives
 from jaxkernels._src.ops.conv.from_lax import Call
 from jaxkernels._src.ops.conv.spec import ConvSpec
@@ -27,6 +28,8 @@ def run(lhs: Any, rhs: Any, *arguments_of_lax: Any) -> jax.Array:
 
     # Tracing raises lax's own errors, and resolves its many spellings of the call.
     *_, eqn = jax.make_jaxpr(call_lax)(lhs, rhs).eqns
+    if not kind(eqn):
+        return lax.conv_general_dilated(lhs, rhs, *arguments_of_lax)
     call, types = Call.of(eqn), [variable.aval for variable in (*eqn.invars, *eqn.outvars)]
     if call.refusal(*types) or not _is_ours(call, *types):
         return call.on_lax(lhs, rhs)

@@ -15,7 +15,6 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxkernels._src import arguments
-from jaxkernels._src.expr.program import Program
 from jaxkernels._src.graph.views import View
 from jaxkernels._src.native import choice, primitive
 from jaxkernels._src.ops.conv import layers, problem
@@ -41,7 +40,8 @@ class Call:
 
     @classmethod
     def of(cls, eqn: JaxprEqn) -> "Call":
-        return cls(**{field.name: eqn.params[field.name] for field in dataclasses.fields(cls)})
+        params: Any = {field.name: eqn.params.get(field.name) for field in dataclasses.fields(cls)}
+        return cls(**params)
 
     def on_lax(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         return lax.conv_general_dilated(lhs, rhs, **vars(self))
@@ -133,7 +133,7 @@ def run(
         x.shape[0], problem.planar(windows), layout, False, problem.is_exact(call.precision)
     )
     shape = x.shape[0], *(w.out for w in windows), task.output_shape[-1]
-    (y,) = primitive.run(layers.Convolution(name, task, shape, Program.storing(dtype)), x, rhs)
+    (y,) = primitive.run(layers.convolution(name, task, shape, dtype), x, rhs)
     return _restored(y, _channels_last(numbers.out_spec))
 
 
@@ -153,5 +153,7 @@ def _weight_gradient(
     task = Problem(
         x.shape[0], problem.planar(swapped), layout, False, problem.is_exact(call.precision)
     )
-    (gradient,) = primitive.run(layers.WeightGradient(name, task, shape, str(dtype)), x, g)
+    (gradient,) = primitive.run(
+        layers.WeightGradient(f"{name} weight gradient", task, shape, str(dtype)), x, g
+    )
     return _restored(gradient, [*out_spec[2:], out_spec[0], out_spec[1]])

@@ -2,16 +2,20 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkernels._src.expr.expression import Expression
+from jaxkernels._src.expr.input import Input
+from jaxkernels._src.expr.layer import Layer
 from jaxkernels._src.expr.output import Output
-from jaxkernels._src.expr.program import Program
 from jaxkernels._src.native import kernel
 from jaxkernels._src.native import target as targets
-from jaxkernels._src.native.primitive import Shape
+from jaxkernels._src.native.primitive import Description, Shape
+from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.ops.conv import plan as plans
 from jaxkernels._src.ops.conv.native import bands, kernels
@@ -19,14 +23,22 @@ from jaxkernels._src.ops.conv.native.packing import Packing, Source, Weights
 from jaxkernels._src.ops.conv.problem import Problem
 
 
+def _description(problem: Problem, algorithm: str, order: Sequence[int]) -> Description:
+    """`order` has the places of the image, the weight and the sums among the arrays."""
+    _, inputs, groups, outputs = problem.weight.shape
+    weight = *(window.kernel for window in problem.windows), inputs, groups * outputs
+    arrays = problem.input_shape, weight, problem.output_shape
+    first, second, result = ("x".join(map(str, arrays[i])) for i in order)
+    padding = sorted({f"{w.boundary} padding" for w in problem.windows if w.boundary != "zeros"})
+    return Description(f"{first}, {second} -> {result}", algorithm, tuple(padding))
+
+
 @dataclasses.dataclass(frozen=True)
 class Convolution:
-    """Takes an image, a weight and the epilogue's operands. Only their sizes matter, not shapes."""
+    """The core of a layer, which takes a weight."""
 
-    name: str
     problem: Problem
-    shape: tuple[int, ...]  # of each result
-    epilogue: Program
+    shape: tuple[int, ...]
     weights: Weights = Weights.STORED
     # Packed weights fit one plan, which must not change if the process gains or loses a core.
     packed_for: Target | None = None
@@ -36,23 +48,25 @@ class Convolution:
         return 1 if self.problem.channels_first else len(self.shape) - 1
 
     @property
-    def operations(self) -> list[str]:
-        return self.epilogue.operations
-
-    @property
     def is_packed(self) -> bool:
         return self.weights is not Weights.STORED
 
-    def plan(self, target: Target) -> plans.Forward:
-        return plans.forward(self.problem, self.packed_for or target, self.weights)
+    @property
+    def plan(self) -> plans.Forward:
+        return plans.forward(self.problem, self.packed_for or targets.current(), self.weights)
 
-    def results(self, *arrays: Shape) -> list[Shape]:
-        return [Shape(self.shape, jnp.dtype(dtype)) for dtype in self.epilogue.dtypes]
+    def rows_to_stage(self, prologue: Expression) -> tuple[int, int] | None:
+        return None
 
-    def write(self, *refs: Any) -> None:
-        x, weight, *others = refs
-        output, plan = Output.of(self.epilogue, others), self.plan(kernel.target())
-        kernels.convolve(self.problem, plan, x, weight, output, self.is_packed)
+    def describe(self) -> Description:
+        return _description(self.problem, self.plan.name + ", packed" * self.is_packed, (0, 1, 2))
+
+    def write(self, x: Input, others: Sequence[Ref], output: Output) -> None:
+        kernels.convolve(self.problem, self.plan, x.array, others[0], output, self.is_packed)
+
+
+def convolution(name: str, problem: Problem, shape: Sequence[int], dtype: object) -> Layer:
+    return Layer(name, Convolution(problem, tuple(shape)), Expression.storing(dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,19 +77,23 @@ class Separable:
     """
 
     name = "separable"
-    parts: tuple[Convolution | None, ...]
+    parts: tuple[Any, ...]
     # Whether a plan exists depends on the number of cores, which must not change until it is used.
     target: Target = dataclasses.field(default_factory=lambda: targets.current())
 
     @property
-    def layers(self) -> list[Convolution]:
+    def layers(self) -> list[Any]:
         return [part for part in self.parts if part]
 
+    @property
     def plan(self) -> bands.Plan | None:
-        first, middle, last = (part.problem if part else None for part in self.parts)
+        first, middle, last = (part.core.problem if part else None for part in self.parts)
         return bands.plan(first, middle, last, self.target) if middle else None
 
-    def results(self, *arrays: Shape) -> list[Shape]:
+    def describe(self) -> Description:
+        return Description(algorithm="bands")
+
+    def results(self, *arrays: Shape) -> Any:
         return self.layers[-1].results()
 
     def write(self, *refs: Any) -> None:
@@ -84,38 +102,41 @@ class Separable:
         for part in self.parts:
             own.append(None)
             if part:
-                weight, *others = others
+                (weight, *others), problem = others, part.core.problem
                 count = len(others) if part is self.layers[-1] else len(part.epilogue.operands)
                 output, others = Output.of(part.epilogue, others[:count]), others[count:]
-                shaped = output.viewed(
-                    functools.partial(
-                        kernels.image, shape=part.problem.output_shape, channels_first=False
-                    )
+                image = functools.partial(
+                    kernels.image, shape=problem.output_shape, channels_first=False
                 )
-                own[-1] = bands.Layer(Source(part.problem.weight, weight, part.is_packed), shaped)
-        plan: Any = self.plan()
+                source = Source(problem.weight, weight, part.core.is_packed)
+                own[-1] = bands.Layer(source, output.viewed(image))
+        plan: Any = self.plan
         kernel.label(plan.name)
-        bands.convolve(plan, x.reshape(*self.layers[0].problem.input_shape), *own)
+        bands.convolve(plan, x.reshape(*self.layers[0].core.problem.input_shape), *own)
 
 
 @dataclasses.dataclass(frozen=True)
 class WeightGradient:
     """Takes an image and the cotangent of the convolution's result."""
 
-    operations = ("weight_gradient",)
+    gives_weights = True
     name: str
     problem: Problem
     shape: tuple[int, ...]
     dtype: str
 
-    def plan(self, target: Target) -> plans.Gradient:
-        return plans.gradient(self.problem, target)
+    @property
+    def plan(self) -> plans.Gradient:
+        return plans.gradient(self.problem, targets.current())
+
+    def describe(self) -> Description:
+        return _description(self.problem, self.plan.name, (0, 2, 1))
 
     def results(self, *arrays: Shape) -> list[Shape]:
         return [Shape(self.shape, jnp.dtype(self.dtype))]
 
     def write(self, *refs: Any) -> None:
-        kernels.weight_gradient(self.problem, self.plan(kernel.target()), *refs)
+        kernels.weight_gradient(self.problem, self.plan, *refs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,9 +145,25 @@ class Pack:
 
     packing: Packing
     name = "pack"
+    gives_weights = True
+
+    def describe(self) -> Description:
+        return Description()
 
     def results(self, *arrays: Shape) -> list[Shape]:
         return [Shape((self.packing.size,), np.float32)]
 
     def write(self, *refs: Any) -> None:
         kernels.pack(self.packing, *refs)
+
+
+def problem_of(kernel: object) -> Problem | None:
+    """That of a convolution's layer, or of its weight's gradient."""
+    own = kernel.core if isinstance(kernel, Layer) else kernel
+    return own.problem if isinstance(own, Convolution | WeightGradient) else None
+
+
+def with_problem(kernel: Any, problem: Problem) -> Any:
+    if isinstance(kernel, Layer):
+        return dataclasses.replace(kernel, core=with_problem(kernel.core, problem))
+    return dataclasses.replace(kernel, problem=problem)

@@ -16,7 +16,6 @@ import numpy as np
 from jax.interpreters import ad
 
 from jaxkernels._src import arguments, data_format
-from jaxkernels._src.expr.program import Program
 from jaxkernels._src.native import primitive
 from jaxkernels._src.native.primitive import Shape
 from jaxkernels._src.ops.conv import cpu, layers, xla
@@ -76,15 +75,17 @@ class Product:
         gradient = form.weight_gradient(spec, x, g, windows).astype(self.dtype)
         return [jnp.moveaxis(gradient, (-1, -2), (0, 1)) if spec.channels_first else gradient]
 
-    def layer(self, *arrays: Any) -> layers.Convolution | layers.WeightGradient:
+    def as_layer(self, *arrays: Any) -> primitive.Chosen:
         problem, shape = Problem.of(self.spec, arrays[0].shape[0]), arrays[-1].shape
         if self.result == "weight":
-            return layers.WeightGradient(self.name, problem, shape, str(self.dtype))
+            return layers.WeightGradient(
+                f"{self.name} weight gradient", problem, shape, str(self.dtype)
+            )
         problem = problem.transposed if self.result == "input" else problem
-        return layers.Convolution(self.name, problem, shape, Program.storing(self.dtype))
+        return layers.convolution(self.name, problem, shape, self.dtype)
 
     def write(self, *refs: Any) -> None:
-        self.layer(*refs).write(*refs)
+        self.as_layer(*refs).write(*refs)
 
     def run(self, image: jax.Array, weight: jax.Array) -> jax.Array:
         spec = self.spec

@@ -15,10 +15,13 @@ import numpy as np
 from jax.interpreters import ad
 
 from jaxkernels._src import autodiff
+from jaxkernels._src.expr.expression import Expression
+from jaxkernels._src.expr.input import Input
+from jaxkernels._src.expr.layer import Layer
 from jaxkernels._src.expr.output import Output
-from jaxkernels._src.expr.program import Program
 from jaxkernels._src.native import primitive
-from jaxkernels._src.native.primitive import Shape
+from jaxkernels._src.native.primitive import Description, Shape
+from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.ops.conv import activations
 from jaxkernels._src.ops.deform_conv import xla
 from jaxkernels._src.ops.deform_conv.native import kernels
@@ -31,30 +34,24 @@ _deformable_p = primitive.define("native_deformable_convolution")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Layer:
-    """The forward kernel, of `x`, the weight, the fields and the epilogue's operands."""
+class _Core:
+    """Takes the weight and the fields."""
 
-    name: str
     spec: DeformSpec
-    fields: int
-    epilogue: Program
-
-    @property
-    def operations(self) -> list[str]:
-        return self.epilogue.operations
+    shape: tuple[int, ...]
 
     @property
     def channel_axis(self) -> int:
         return self.spec.conv.channel_axis
 
-    def results(self, *arrays: Shape) -> list[Shape]:
-        shape = self.spec.conv.shape("output", arrays[0].shape[0])
-        return [Shape(shape, jnp.dtype(dtype)) for dtype in self.epilogue.dtypes]
+    def rows_to_stage(self, prologue: Expression) -> None:
+        return None
 
-    def write(self, *refs: Any) -> None:
-        x, weight, *others = refs
-        output = Output.of(self.epilogue, others[self.fields :])
-        kernels.forward(self.spec, x, weight, others[: self.fields], output)
+    def describe(self) -> Description:
+        return Description()
+
+    def write(self, x: Input, others: Sequence[Ref], output: Output) -> None:
+        kernels.forward(self.spec, x.array, others[0], others[1:], output)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +74,9 @@ class _Pass:
         samples = pixels * self.spec.taps * conv.in_channels
         return bool(samples <= _FEW_SAMPLES and products <= _FEW_PRODUCTS)
 
+    def as_layer(self, *arrays: Any) -> Any:
+        return None
+
     def portable(self, x: jax.Array, weight: jax.Array, *fields: jax.Array) -> jax.Array:
         return xla.run(self.spec, x, weight, fields, None, None, self.dtype)
 
@@ -87,17 +87,18 @@ class _Forward(_Pass):
     def has_batch(self, count: int) -> list[bool]:
         return [True, False, *[True] * (count - 1)]
 
-    def layer(self, *arrays: Any) -> _Layer:
-        return _Layer(self.name, self.spec, self.fields, Program.storing(self.dtype))
+    def as_layer(self, *arrays: Any) -> Layer:
+        core = _Core(self.spec, self.spec.conv.shape("output", arrays[0].shape[0]))
+        return Layer(self.name, core, Expression.storing(self.dtype))
 
     def results(self, *arrays: Shape) -> list[Shape]:
-        return self.layer().results(*arrays)
+        return self.as_layer(*arrays).results()
 
     def on_xla(self, *arrays: jax.Array) -> list[jax.Array]:
         return [self.portable(*arrays)]
 
     def write(self, *refs: Any) -> None:
-        self.layer().write(*refs)
+        self.as_layer(*refs).write(*refs)
 
 
 class _InputGradients(_Pass):

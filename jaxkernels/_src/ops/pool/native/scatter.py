@@ -5,6 +5,7 @@ It chooses as XLA does: the first of equal maxima, and after a NaN whatever come
 
 import dataclasses
 import functools
+import math
 import operator
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from jaxkernels._src.native import kernel, values
 from jaxkernels._src.native.control import ceil_div, loop, pieces, when
-from jaxkernels._src.native.primitive import Shape
+from jaxkernels._src.native.primitive import Description, Shape
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import index, unravel, where, within
 from jaxkernels._src.windows import Sliding
@@ -26,13 +27,20 @@ class MaximumGradient:
     """Takes the cotangent and the image, which are channels-last."""
 
     axes: tuple[Sliding, ...]
+    channels: int
     name = "max_pool gradient"
 
+    def describe(self) -> Description:
+        return Description()
+
     def results(self, *arrays: Shape) -> list[Shape]:
-        return [arrays[1]]
+        sizes = (axis.size for axis in self.axes)
+        pixels = math.prod(axis.size for axis in self.axes) * self.channels
+        return [Shape((arrays[1].size // pixels, *sizes, self.channels), arrays[1].dtype)]
 
     def write(self, *refs: Any) -> None:
         g, x, gradient = refs
+        g, x = g.reshape(-1, *(a.out for a in self.axes), self.channels), x.reshape(*gradient.shape)
         batch, channels, lanes = x.shape[0], x.shape[-1], kernel.target().lanes
         # Windows overlap, so a task owns some channels of a whole image.
         parts = min(ceil_div(2 * kernel.target().threads, batch), max(channels // lanes, 1))

@@ -6,24 +6,21 @@ A channels-first model gets a transpose on either side of each layer. XLA cancel
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
 
 from jaxkernels._src import data_format
-from jaxkernels._src.accelerate import match
-from jaxkernels._src.accelerate.match import Context, Match, Replacement
-from jaxkernels._src.expr.program import Program
-from jaxkernels._src.graph import views
-from jaxkernels._src.graph.editing import type_of
+from jaxkernels._src.accelerate.rules import match
+from jaxkernels._src.accelerate.rules.match import Context, Match
+from jaxkernels._src.expr.layer import Layer
+from jaxkernels._src.graph.building import Replacement
+from jaxkernels._src.graph.equations import type_of
 from jaxkernels._src.graph.views import View
 from jaxkernels._src.native import primitive
 from jaxkernels._src.ops.conv import from_lax, layers
 from jaxkernels._src.ops.conv.problem import UNIT_WINDOW, Problem, WeightLayout
 
-# The rows from which a dense layer with unpacked weights, and the gradient of those weights, are
-# taken over. With fewer, fusing and saving a transpose gain nothing over XLA's matrix product.
 _FEW_ROWS, _MANY_ROWS = 16, 128
 
 
@@ -38,31 +35,31 @@ def convolution(eqn: JaxprEqn, context: Context) -> Match:
     products *= min(call.feature_group_count * call.batch_group_count, 16)
     if reason := match.refusal(eqn, is_tiny=products < match.FEW_PRODUCTS):
         return reason
-    reversal = context.producer(rhs, "rev")
+    reversal = context.graph.producer(rhs, "rev")
     flipped = bool(reversal and sorted(reversal.params["dimensions"]) == sorted(taps))
     rhs = reversal.invars[0] if reversal and flipped else rhs
-    source, view = views.permuted_source(rhs, context.producers)
+    source, view = context.graph.permuted_source(rhs)
     windows = call.windows(image, weight)
     run = functools.partial(from_lax.run, "conv", call, windows, result.dtype, view, flipped)
     return Replacement(run, [lhs, source])
 
 
-def own_layer(eqn: JaxprEqn, layer: Any) -> Replacement:
-    """One of our operators, whose kernel is `layer`."""
-    is_convolution = isinstance(layer, layers.Convolution | layers.WeightGradient)
-    if is_convolution and layer.problem.channels_first:
-        return Replacement(functools.partial(_channels_last, layer), eqn.invars)
-    return Replacement(functools.partial(primitive.run, layer), eqn.invars)
+def own_layer(eqn: JaxprEqn, kernel: primitive.Chosen) -> Replacement:
+    """One of our operators, which takes this `kernel`."""
+    problem = layers.problem_of(kernel)
+    if not problem or not problem.channels_first:
+        return Replacement(functools.partial(primitive.run, kernel), eqn.invars)
+    moved = layers.with_problem(kernel, dataclasses.replace(problem, channels_first=False))
+    last = functools.partial(data_format.to_channels_last, channels_first=True)
 
+    def run(x: jax.Array, other: jax.Array) -> Sequence[jax.Array]:
+        if not isinstance(moved, Layer):
+            return primitive.run(moved, last(x), last(other))
+        core = dataclasses.replace(moved.core, shape=problem.output_shape)  # type: ignore[type-var]
+        (y,) = primitive.run(dataclasses.replace(moved, core=core), last(x), other)
+        return [data_format.from_channels_last(y, channels_first=True)]
 
-def _channels_last(layer: Any, x: jax.Array, other: jax.Array) -> Sequence[jax.Array]:
-    x = data_format.to_channels_last(x, channels_first=True)
-    problem = dataclasses.replace(layer.problem, channels_first=False)
-    layer = dataclasses.replace(layer, problem=problem)
-    if isinstance(layer, layers.WeightGradient):
-        return primitive.run(layer, x, data_format.to_channels_last(other, channels_first=True))
-    (y,) = primitive.run(dataclasses.replace(layer, shape=problem.output_shape), x, other)
-    return [data_format.from_channels_last(y, channels_first=True)]
+    return Replacement(run, eqn.invars)
 
 
 def dense(eqn: JaxprEqn, context: Context) -> Match:
@@ -91,13 +88,13 @@ def dense(eqn: JaxprEqn, context: Context) -> Match:
     is_prepared = context.is_weight(eqn.invars[side])
     if not is_prepared and (row_axis != rows.ndim - 1 or count < _FEW_ROWS):
         return "XLA is as fast"
-    source, view = views.permuted_source(eqn.invars[side], context.producers)
+    source, view = context.graph.permuted_source(eqn.invars[side])
     layout = WeightLayout.of_view(view, [1 - matrix_axis, matrix_axis], 1)
     assert layout is not None
     others = [axis for axis in range(rows.ndim) if axis != row_axis]
     shape = *(rows.shape[axis] for axis in others), outputs
     problem = _dense_problem(count, layout)
-    layer = layers.Convolution("dense", problem, shape, Program.storing(result.dtype))
+    layer = layers.convolution("dense", problem, shape, result.dtype)
 
     def run(x: jax.Array, weight: jax.Array) -> jax.Array:
         (y,) = primitive.run(layer, x.transpose(*others, row_axis), weight)
@@ -122,6 +119,6 @@ def _dense_gradient(eqn: JaxprEqn) -> Match:
     layout = WeightLayout.of_view(View.whole((inputs, outputs)), [1, 0], 1)
     assert layout is not None
     layer = layers.WeightGradient(
-        "dense", _dense_problem(rows, layout), (inputs, outputs), str(result.dtype)
+        "dense weight gradient", _dense_problem(rows, layout), (inputs, outputs), str(result.dtype)
     )
     return Replacement(lambda g, x: primitive.run(layer, x, g)[0].T, eqn.invars)

@@ -6,22 +6,22 @@ where each element comes from, so any other way to write the same padding is too
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Var
 
-from jaxkernels._src.graph import editing, flattening, views
-from jaxkernels._src.graph.editing import Atom, type_of
+from jaxkernels._src.graph.building import Replacement
+from jaxkernels._src.graph.equations import Atom, kind, type_of
+from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.graph.views import View
 from jaxkernels._src.native import primitive
 from jaxkernels._src.ops.conv import layers
 from jaxkernels._src.ops.conv.native import regions
 from jaxkernels._src.ops.conv.problem import UNIT_WINDOW, Window
 
-_Producers = Mapping[Var, JaxprEqn]
 # A pad of three axes is about this many equations deep.
 _MAX_DEPTH = 32
 
@@ -34,25 +34,34 @@ class _Edge(NamedTuple):
     boundary: str
 
 
-def is_zero(atom: Atom, producers: _Producers) -> bool:
-    eqn = producers.get(atom) if isinstance(atom, Var) else None
-    if eqn and eqn.primitive.name in ("convert_element_type", *views.MOVES):
-        return is_zero(eqn.invars[0], producers)
-    return isinstance(atom, Literal) and not np.any(atom.val)
+def _picks(atom: Atom, graph: Graph) -> tuple[Atom, list[Any]]:
+    """The source of a view, and its indices along each axis if it only slices and repeats."""
+    source, moved = graph.source(atom)
+    shape, view = type_of(source).shape, moved.reshaped(type_of(atom).shape)
+    if source is atom or not view or len(view.shape) != len(shape):
+        return source, []
+    picks = []
+    starts, places = np.unravel_index(view.offset, shape), View.whole(shape).strides
+    for (count, stride), start, place, size in zip(view.axes, starts, places, shape, strict=True):
+        step, rest = divmod(stride, place) if place else (0, stride)
+        if rest or start + (count - 1) * step >= size:
+            return source, []
+        picks.append(start + np.arange(count) * step)
+    return source, picks
 
 
-def _gathered(atom: Atom, producers: _Producers) -> tuple[Atom, list[Any]]:
+def _gathered(atom: Atom, graph: Graph) -> tuple[Atom, list[Any]]:
     """An earlier array, and for each axis the indices at which `atom` reads it."""
     known: dict[Var, tuple[Atom, list[Any]]] = {}
 
     def follow(atom: Atom, depth: int) -> tuple[Atom, list[Any]]:
-        if isinstance(atom, Var) and atom not in known and atom in producers and depth:
-            known[atom] = through(producers[atom], depth - 1) or follow(atom, 0)
+        if isinstance(atom, Var) and atom not in known and (eqn := graph.producer(atom)) and depth:
+            known[atom] = through(eqn, atom, depth - 1) or follow(atom, 0)
         whole = atom, [np.arange(size) for size in type_of(atom).shape]
         return known.get(atom, whole) if isinstance(atom, Var) else whole
 
-    def through(eqn: JaxprEqn, depth: int) -> tuple[Atom, list[Any]] | None:
-        name, params = eqn.primitive.name, eqn.params
+    def through(eqn: JaxprEqn, result: Var, depth: int) -> tuple[Atom, list[Any]] | None:
+        name, params = kind(eqn), eqn.params
         if name == "concatenate":
             parts = [follow(part, depth) for part in eqn.invars if type_of(part).size]
             (root, first), axis = parts[0], params["dimension"]
@@ -64,20 +73,14 @@ def _gathered(atom: Atom, producers: _Producers) -> tuple[Atom, list[Any]]:
                 np.concatenate([own[axis] for _, own in parts]),
                 *first[axis + 1 :],
             ]
-        if name in ("slice", "rev"):
+        if name == "rev":
             root, own = follow(eqn.invars[0], depth)
-            if name == "rev":
-                return root, [
-                    i[::-1] if a in params["dimensions"] else i for a, i in enumerate(own)
-                ]
-            steps = params["strides"] or [1] * len(own)
-            cuts = map(slice, params["start_indices"], params["limit_indices"], steps)
-            return root, [i[cut] for i, cut in zip(own, cuts, strict=True)]
-        source, view = views.source(eqn.outvars[0], producers)
-        if source is eqn.outvars[0] or view.strides != View.whole(type_of(source).shape).strides:
+            return root, [i[::-1] if a in params["dimensions"] else i for a, i in enumerate(own)]
+        source, picks = _picks(result, graph)
+        if not picks:
             return None
         root, own = follow(source, depth)
-        return root, [np.resize(i, size) for i, size in zip(own, view.shape, strict=True)]
+        return root, [i[pick] for i, pick in zip(own, picks, strict=True)]
 
     return follow(atom, _MAX_DEPTH)
 
@@ -93,17 +96,16 @@ def _edge(indices: Any, size: int) -> _Edge | None:
     return None
 
 
-def _unpadded(atom: Atom, producers: _Producers) -> tuple[Atom, Sequence[_Edge | None]] | None:
+def _unpadded(atom: Atom, graph: Graph) -> tuple[Atom, Sequence[_Edge | None]] | None:
     """The array of which `atom` is a padded copy, and how each axis is padded."""
-    eqn = producers.get(atom) if isinstance(atom, Var) else None
-    if eqn and eqn.primitive.name == "pad" and is_zero(eqn.invars[1], producers):
+    if (eqn := graph.producer(atom, "pad")) and graph.constant(eqn.invars[1]) == 0:
         sides = zip(type_of(eqn.invars[0]).shape, eqn.params["padding_config"], strict=True)
         return eqn.invars[0], [
             _Edge(size, int(low), "zeros") if size and min(low, high) >= between == 0 else None
             for size, (low, high, between) in sides
         ]
-    if eqn and eqn.primitive.name == "concatenate":
-        root, indices = _gathered(atom, producers)
+    if graph.producer(atom, "concatenate"):
+        root, indices = _gathered(atom, graph)
         return None if root is atom else (root, [*map(_edge, indices, type_of(root).shape)])
     return None
 
@@ -118,43 +120,31 @@ def _padded(window: Window, edge: _Edge) -> Window | None:
     return dataclasses.replace(window, high=high, **changes)
 
 
-def _absorb(eqn: JaxprEqn, producers: _Producers) -> tuple[Any, Atom, list[int]] | None:
-    """The layer with the padding in it, the unpadded image, and the order of that image's axes."""
-    layer = eqn.params["operation"]
-    source, view = views.permuted_source(eqn.invars[0], producers)
-    found, image = _unpadded(source, producers), view.reshaped(layer.problem.input_shape)
-    if not found or not image or None in found[1] or layer.problem.channels_first:
+def absorb(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
+    """The convolution that `eqn` runs, on its image as that was before it was padded."""
+    kernel = primitive.chosen(eqn)
+    if not (problem := layers.problem_of(kernel)):
+        return None
+    source, view = graph.permuted_source(eqn.invars[0])
+    found, image = _unpadded(source, graph), view.reshaped(problem.input_shape)
+    if not found or not image or None in found[1] or problem.channels_first:
         return None
     (unpadded, edges), whole = found, View.whole(type_of(source).shape)
-    windows, axes = list(layer.problem.windows), list(zip(*image, strict=True))
-    for edge, axis in zip(edges, zip(*whole, strict=True), strict=True):
+    windows, axes = list(problem.windows), image.axes
+    for edge, axis in zip(edges, whole.axes, strict=True):
         if edge and edge.size != axis[0]:
             number = axes.index(axis) - 1 if axis in axes[1:-1] else None
             if number is None or not (window := _padded(windows[number], edge)):
                 return None
             windows[number] = window
-    if not set(axes) <= {(1, 0), *zip(*whole, strict=True)}:
+    if not set(axes) <= {(1, 0), *whole.axes}:
         return None
     order = [whole.strides.index(stride) for stride in image.strides if stride]
     order += [axis for axis, size in enumerate(whole.shape) if size == 1]
-    problem = dataclasses.replace(layer.problem, windows=tuple(windows))
-    return dataclasses.replace(layer, problem=problem), unpadded, order
+    padding = layers.with_problem(kernel, dataclasses.replace(problem, windows=tuple(windows)))
+    return Replacement(functools.partial(_run, padding, order), [unpadded, eqn.invars[1]])
 
 
 def _run(layer: Any, order: Sequence[int], x: jax.Array, other: jax.Array) -> Any:
     is_moved = sorted(long := [axis for axis in order if x.shape[axis] > 1]) != long
     return primitive.run(layer, x.transpose(order) if is_moved else x, other)
-
-
-def absorbed(jaxpr: Jaxpr) -> Jaxpr:
-    """A flat `jaxpr`, whose convolution kernels pad for themselves."""
-    builder, producers = flattening.Builder(jaxpr), editing.producers(jaxpr)
-    for eqn in jaxpr.eqns:
-        layer = eqn.params.get("operation")
-        is_convolution = isinstance(layer, layers.Convolution | layers.WeightGradient)
-        if is_convolution and (found := _absorb(eqn, producers)):
-            layer, image, order = found
-            builder.replace(eqn, functools.partial(_run, layer, order), image, eqn.invars[1])
-        else:
-            builder.keep(eqn)
-    return builder.finish()

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxkernels._src import arguments
-from jaxkernels._src.accelerate import match, padding
-from jaxkernels._src.accelerate.match import Context, Match, Replacement
-from jaxkernels._src.graph.editing import type_of
+from jaxkernels._src.accelerate.rules import match
+from jaxkernels._src.accelerate.rules.match import Context, Match
+from jaxkernels._src.graph.building import Replacement
+from jaxkernels._src.graph.equations import type_of
 from jaxkernels._src.native import primitive
 from jaxkernels._src.ops.conv import from_lax
 from jaxkernels._src.ops.pool import api, tables
@@ -107,8 +108,8 @@ def reduce_window(eqn: JaxprEqn, context: Context) -> Match:
 
 def _sum_gradient(eqn: JaxprEqn, context: Context) -> Replacement | None:
     """JAX writes a strided sum's gradient as an unstrided sum of the cotangent, spread by `pad`."""
-    pad = context.producer(eqn.invars[0], "pad")
-    if not pad or not padding.is_zero(pad.invars[1], context.producers):
+    pad = context.graph.producer(eqn.invars[0], "pad")
+    if not pad or context.graph.constant(pad.invars[1]) != 0:
         return None
     g, result = type_of(pad.invars[0]), type_of(eqn.outvars[0])
     axes = []
@@ -142,6 +143,6 @@ def maximum_gradient(eqn: JaxprEqn, context: Context) -> Match:
         return f"the kernel takes maxima of at most {scatter.MAX_TAPS} elements"
 
     def run(g: jax.Array, x: jax.Array) -> jax.Array:
-        return primitive.run(scatter.MaximumGradient(pool.axes), g, x)[0]
+        return primitive.run(scatter.MaximumGradient(pool.axes, x.shape[-1]), g, x)[0]
 
     return Replacement(functools.partial(pool.apply, run), eqn.invars)

@@ -1,0 +1,235 @@
+"""Computes an expression for a block of rows, with vectors along the columns.
+
+A reduction ends a pass over the block, whose rows then still lie in the cache for the next pass.
+What has one value for each row is computed between the passes, for all rows in one vector.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import jax.numpy as jnp
+
+from jaxkernels._src.expr import expression, operations
+from jaxkernels._src.expr.evaluation import Evaluation
+from jaxkernels._src.expr.expression import REDUCTIONS, Expression
+from jaxkernels._src.native import kernel, refs, values
+from jaxkernels._src.native.control import Variable, loop, pieces
+from jaxkernels._src.native.ir import I32, I64
+from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.values import Index, Value, minimum
+
+# The elements of a block that stays in L1 from pass to pass.
+_BLOCK_ELEMENTS = 1 << 12
+# A longer row is summed in parts of so many vectors, so that the error does not grow with it.
+_PART = 32
+# What takes more steps than this is kept for a later pass, and not computed again.
+_CHEAP_STEPS = 3
+
+# Takes the number of a result, a row of the block, a column, and the values from that column on.
+Emit = Callable[[int, Index, Index, Value], None]
+
+
+def load(ref: Ref, width: int) -> Value:
+    """As a step's value, in which even a single integer has 32 bits."""
+    value = ref.load(width)
+    return value.cast("trunc", I32) if value.element == I64 else value
+
+
+def _is_costly(steps: Sequence[expression.Step], numbers: Sequence[int]) -> bool:
+    names = [steps[i].operation for i in numbers if steps[i].inputs]
+    return len(names) > _CHEAP_STEPS or not operations.COSTLY.keys().isdisjoint(names)
+
+
+class RowBlock:
+    """Allocate it inside a task. The steps in `given` are read from those matrices, row by row."""
+
+    def __init__(
+        self,
+        whole: Expression,
+        arrays: Sequence[Ref],
+        columns: int,
+        given: Mapping[int, Callable[[Index], Ref]] | None = None,
+    ) -> None:
+        self._whole, self._arrays, self._columns = whole, arrays, columns
+        steps, lanes = whole.steps, kernel.target().lanes
+        self._given = dict(given or {})
+        # How many reductions in turn each step waits for.
+        self._depths: list[int] = []
+        for step in steps:
+            deepest = max((self._depths[i] for i in step.inputs), default=0)
+            self._depths.append(deepest + (step.operation in REDUCTIONS))
+        per_row = [i for i, step in enumerate(steps) if step.inputs and whole.is_per_row[i]]
+        in_cache = max(_BLOCK_ELEMENTS // columns, 1) if per_row else lanes
+        self.height = min(lanes, 1 << in_cache.bit_length() - 1)
+        self._per_row = {i: kernel.private(self.height, dtype=self._in_scratch(i)) for i in per_row}
+
+    def _in_scratch(self, i: int) -> str:
+        dtype = self._whole.steps[i].dtype
+        return "float32" if dtype in operations.FLOATS else dtype
+
+    def value_of_row(self, result: int, row: Index) -> Value:
+        """After `run`, that of a result which has one value for each row."""
+        return load(self._per_row[self._whole.results[result]][row], 1)
+
+    def run(self, first: Index, count: Index, emit: Emit, per_row: Sequence[int] = ()) -> None:
+        """Emits all results but those numbered in `per_row`, for up to `height` rows."""
+        steps, depths = self._whole.steps, self._depths
+        results = {n: i for n, i in enumerate(self._whole.results) if n not in per_row}
+        passes = range(max(depths) + 1)
+        reductions = [
+            [i for i in self._per_row if steps[i].operation in REDUCTIONS and depths[i] == p + 1]
+            for p in passes
+        ]
+        wanted = [
+            [*(steps[i].inputs[0] for i in own), *(i for i in results.values() if depths[i] == p)]
+            for p, own in enumerate(reductions)
+        ]
+        kept = dict(self._given)
+        for p in passes:
+            self._between_passes(first, count, p)
+            if wanted[p]:
+                keeps = {i: self._scratch(i) for i in self._worth_keeping(p, wanted, kept)}
+                own = {n: i for n, i in results.items() if depths[i] == p}
+                self._pass(first, count, reductions[p], own, emit, kept, keeps)
+                kept |= keeps
+
+    def _scratch(self, i: int) -> Callable[[Index], Ref]:
+        return kernel.private(self.height, self._columns, dtype=self._in_scratch(i)).__getitem__
+
+    def _worth_keeping(
+        self, p: int, wanted: Sequence[Sequence[int]], kept: Mapping[int, object]
+    ) -> Iterator[int]:
+        """The costly steps of pass `p` at which the later passes would stop computing."""
+        steps, known = self._whole.steps, [*kept, *self._per_row]
+        now = set(expression.needed(steps, wanted[p], known))
+        targets = [*itertools.chain(*wanted[p + 1 :])]
+        later = expression.needed(steps, targets, [*known, *now])
+        read = [*targets, *(j for step in later for j in steps[step].inputs)]
+        for i in sorted(now.intersection(read)):
+            if _is_costly(steps, expression.needed(steps, [i], known)):
+                yield i
+
+    def _row(self, number: int, row: Index) -> Ref:
+        return self._arrays[number].shift(self._whole.operands[number].rows.at(row))
+
+    def _between_passes(self, first: Index, count: Index, p: int) -> None:
+        steps, height = self._whole.steps, self.height
+        own = [
+            i
+            for i in self._per_row
+            if self._depths[i] == p and steps[i].operation not in REDUCTIONS
+        ]
+
+        def given(i: int) -> Value | None:
+            if steps[i].operation != "operand":
+                return (
+                    load(self._per_row[i], height) if i in self._per_row and i not in own else None
+                )
+            if self._whole.operands[steps[i].detail].is_same_for_all_rows:
+                return load(self._row(steps[i].detail, 0), 1).broadcast(height)
+            rows = (first + minimum(row, count - 1) for row in range(height))
+            gathered = kernel.private(height, dtype=self._in_scratch(i))
+            for place, row in enumerate(rows):
+                gathered[place].store(load(self._row(steps[i].detail, row), 1))
+            return load(gathered, height)
+
+        evaluation = Evaluation(steps, height, given)
+        for i in own:
+            self._per_row[i].store(evaluation.value(i))
+
+    def _pass(
+        self,
+        first: Index,
+        count: Index,
+        reductions: Sequence[int],
+        results: Mapping[int, int],
+        emit: Emit,
+        kept: Mapping[int, Callable[[Index], Ref]],
+        keeps: Mapping[int, Callable[[Index], Ref]],
+    ) -> None:
+        steps, lanes = self._whole.steps, min(kernel.target().lanes, self._columns)
+        # Several vectors at once, so that none waits for its previous instruction.
+        width = kernel.target().lanes * kernel.target().registers // 8
+        reducers = [operations.REDUCERS[steps[i].operation] for i in reductions]
+        by_lane = kernel.private(len(reductions), self.height, lanes)
+        for row in loop(count):
+            rows = [self._row(number, first + row) for number in range(len(self._arrays))]
+            totals = [_Total(*reducer, min(width, self._columns)) for reducer in reducers]
+            for segment, column, size in self._vectors(width, totals):
+
+                def given(
+                    i: int, at: tuple[Index, Index, int] = (row, column, size)
+                ) -> Value | None:
+                    return self._load(i, rows, kept, *at)  # noqa: B023
+
+                evaluation = Evaluation(steps, size, given, segment)
+                for total, i in zip(totals, reductions, strict=True):
+                    total.include(evaluation.value(steps[i].inputs[0]))
+                for i, scratch in keeps.items():
+                    scratch(row).shift(column).store(evaluation.value(i))
+                for n, i in results.items():
+                    emit(n, row, column, evaluation.value(i))
+            for n, total in enumerate(totals):
+                by_lane[n, row].store(total.by_lane(lanes))
+        for n, (i, reducer) in enumerate(zip(reductions, reducers, strict=True)):
+            vectors = [by_lane[n, row].load(lanes) for row in range(self.height)]
+            whole = values.totals(vectors, *reducer)
+            self._per_row[i].store(refs.rounded(whole, jnp.dtype(steps[i].dtype)))
+
+    def _load(
+        self,
+        i: int,
+        rows: Sequence[Ref],
+        kept: Mapping[int, Callable[[Index], Ref]],
+        row: Index,
+        column: Index,
+        size: int,
+    ) -> Value | None:
+        step = self._whole.steps[i]
+        if i in kept:
+            return load(kept[i](row).shift(column), size)
+        if i in self._per_row:
+            return load(self._per_row[i][row], 1).broadcast(size)
+        if step.operation != "operand":
+            return None
+        if self._whole.is_per_row[i]:
+            return load(rows[step.detail], 1).broadcast(size)
+        return load(rows[step.detail].shift(column), size)
+
+    def _vectors(self, width: int, totals: Sequence["_Total"]) -> Iterator[tuple[int, Index, int]]:
+        """Loops over a row: the first column of a concatenation's part, a column and a size."""
+        steps = self._whole.steps
+        starts = {s for step in steps if step.operation == "concatenate" for s in step.detail}
+        for start, stop in itertools.pairwise(sorted({0, *starts, self._columns})):
+            for part, length in pieces(stop - start, _PART * width if totals else stop - start):
+                for column, size in pieces(length, width):
+                    yield start, start + part + column, size
+                for total in totals if stop - start > _PART * width else ():
+                    total.end_part()
+
+
+class _Total:
+    """A row's reduction so far, lane by lane."""
+
+    def __init__(self, join: Callable[[Value, Value], Value], neutral: float, width: int) -> None:
+        self._join, self._neutral, self._width = join, neutral, width
+        self._empty = values.constant("float", neutral, width)
+        self._part, self._all, self._has_parts = Variable(self._empty), Variable(self._empty), False
+
+    def include(self, value: Value) -> None:
+        self._part.value = self._join(self._part.value, value.padded(self._width, self._neutral))
+
+    def end_part(self) -> None:
+        self._all.value, self._has_parts = self._join(self._all.value, self._part.value), True
+        self._part.value = self._empty
+
+    def by_lane(self, lanes: int) -> Value:
+        total = self._part.value
+        if self._has_parts:
+            total = self._join(total, self._all.value)
+        parts = [
+            total[i : i + lanes].padded(lanes, self._neutral) for i in range(0, total.width, lanes)
+        ]
+        while len(parts) > 1:
+            parts = [*parts[2:], self._join(*parts[:2])]
+        return parts[0]

@@ -1,0 +1,113 @@
+"""Decides which elementwise values between layers are stored, and which are computed again."""
+
+from collections.abc import Set
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxkernels._src.expr import layer, operations, reading
+from jaxkernels._src.expr.expression import REDUCTIONS
+from jaxkernels._src.graph import editing, flattening, views
+from jaxkernels._src.graph.equations import Atom, kind, type_of
+from jaxkernels._src.graph.indexed import Graph
+from jaxkernels._src.native import primitive
+
+# XLA takes a few microseconds over a smaller array.
+_LEAST_SIZE = 1 << 14
+# A value that takes more than this to compute again is stored.
+_MAX_TENSORS, _MAX_EQUATIONS = 4, 96
+
+
+def is_large(atom: Atom) -> bool:
+    return isinstance(atom, Var) and getattr(atom.aval, "size", 0) >= _LEAST_SIZE
+
+
+def is_reduction(eqn: JaxprEqn) -> bool:
+    """Whether a sweep can compute it."""
+    is_known = kind(eqn) in REDUCTIONS and reading.dtype_of(eqn.invars[0]) in operations.FLOATS
+    return is_known and type_of(eqn.outvars[0]).size < type_of(eqn.invars[0]).size
+
+
+def _is_computable(eqn: JaxprEqn) -> bool:
+    is_concatenation = kind(eqn) == "concatenate" and all(map(reading.dtype_of, eqn.invars))
+    return is_concatenation or reading.is_elementwise(eqn)
+
+
+class Storage:
+    def __init__(self, graph: Graph, pinned: Set[Var]) -> None:
+        self._graph = graph
+        eqns = list(filter(_is_computable, graph.eqns))
+        # What a sweep can compute one element at a time, and that of it which is not stored.
+        self.computable = {eqn.outvars[0] for eqn in eqns}
+        self.lazy = set(filter(is_large, self.computable)) - self._in_memory() - pinned
+        # The results of kernels, other than the gradients of weights.
+        self.images = {
+            variable
+            for eqn in graph.eqns
+            if eqn.primitive.name.startswith("native")
+            and not getattr(primitive.chosen(eqn), "gives_weights", False)
+            for variable in eqn.outvars
+        }
+        # For each computable value, the stored ones that it reads and the equations in between.
+        self._sources: dict[Var, dict[Var, None]] = {}
+        self._equations: dict[Var, frozenset[Var]] = {}
+        for eqn in eqns:
+            self._limit(eqn)
+
+    def _in_memory(self) -> set[Var]:
+        """What is returned or read from memory, or is used several times over by a broadcast."""
+        found = set(self._graph.results)
+        for eqn in reversed(self._graph.eqns):
+            size = getattr(eqn.outvars[0].aval, "size", 0) if eqn.outvars else 0
+            is_move = kind(eqn) in views.MOVES
+            if flattening.reads_memory(eqn) or (is_move and not found.isdisjoint(eqn.outvars)):
+                found.update(editing.variables(eqn.invars))
+            elif is_move or reading.is_elementwise(eqn):
+                found.update(v for v in editing.variables(eqn.invars) if type_of(v).size < size)
+        return found
+
+    def _inputs(self, eqn: JaxprEqn) -> list[Var]:
+        return editing.variables(self._graph.source(atom)[0] for atom in eqn.invars)
+
+    def _limit(self, eqn: JaxprEqn) -> None:
+        """Stores the largest inputs of `eqn`, until it is cheap enough to compute again."""
+        result, inputs = eqn.outvars[0], dict.fromkeys(self._inputs(eqn))
+        waiting = sorted(
+            (v for v in inputs if v in self.lazy),
+            key=lambda v: (self._read(v), len(self._equations[v])),
+        )
+        while True:
+            own = (self._sources[v] if v in waiting else [v] for v in inputs)
+            self._sources[result] = {source: None for sources in own for source in sources}
+            self._equations[result] = frozenset([result]).union(
+                *(self._equations[v] for v in waiting)
+            )
+            is_cheap = self._read(result) <= _MAX_TENSORS * type_of(result).size
+            if not waiting or (is_cheap and len(self._equations[result]) <= _MAX_EQUATIONS):
+                return
+            self.lazy.remove(waiting.pop())
+
+    def _read(self, variable: Var) -> int:
+        """The elements that computing it reads."""
+        size = type_of(variable).size
+        return sum(min(type_of(v).size, size) for v in self._sources[variable] if is_large(v))
+
+    def sources(self, eqn: JaxprEqn) -> list[Var]:
+        """The stored values from which a sweep computes the result of `eqn`."""
+        inputs = self._inputs(eqn)
+        return [*{s: None for v in inputs for s in (self._sources[v] if v in self.lazy else [v])}]
+
+    def is_worth_a_sweep(self, eqn: JaxprEqn) -> bool:
+        """Work that has nothing to do with a layer, as an optimizer's, XLA can do in place."""
+        result = eqn.outvars[0]
+        if not any(map(is_large, (*eqn.invars, result))):
+            return False
+        if is_reduction(eqn) and type_of(result).size > 1:
+            return True
+        return not self.images.isdisjoint(self.sources(eqn)) or self._feeds_a_layer(result)
+
+    def _feeds_a_layer(self, variable: Var) -> bool:
+        return any(
+            (layer.of(user) and user.invars[0] is variable)
+            or (kind(user) in views.MOVES and any(map(self._feeds_a_layer, user.outvars)))
+            for user in self._graph.users(variable)
+        )
