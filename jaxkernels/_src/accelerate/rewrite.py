@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jaxkernels._src.accelerate.rules import convolutions, padding, pools, separable
+from jaxkernels._src.accelerate.rules import convolutions, padding, pools, products, separable
 from jaxkernels._src.accelerate.rules.match import Context, Match
-from jaxkernels._src.expr import epilogues, fusing, sweeps
+from jaxkernels._src.expr import epilogues, fusing, prologues, sweeps
 from jaxkernels._src.graph import building, editing, flattening, simplifying
 from jaxkernels._src.graph.equations import Atom, kind
 from jaxkernels._src.graph.indexed import Graph
@@ -14,7 +14,7 @@ from jaxkernels._src.native import primitive
 
 _RULES: dict[str, Callable[[JaxprEqn, Context], Match]] = {
     "conv_general_dilated": convolutions.convolution,
-    "dot_general": convolutions.dense,
+    "dot_general": products.product,
     "reduce_window_max": pools.reduce_window,
     "reduce_window_sum": pools.reduce_window,
     "select_and_scatter_add": pools.maximum_gradient,
@@ -39,7 +39,11 @@ def match(eqn: JaxprEqn, context: Context) -> Match | None:
 
 def rewrite(jaxpr: Jaxpr) -> Jaxpr:
     """`jaxpr` on our kernels."""
-    return separable.joined(layer_by_layer(jaxpr))
+    return joined(layer_by_layer(jaxpr))
+
+
+def joined(jaxpr: Jaxpr) -> Jaxpr:
+    return building.rewritten(separable.joined(jaxpr), prologues.absorb)
 
 
 def layer_by_layer(jaxpr: Jaxpr, arguments: Iterable[Var] | None = None) -> Jaxpr:

@@ -13,6 +13,8 @@ from jaxkernels._src.graph.views import View
 
 # Each gives one value for a row, from all its columns.
 REDUCTIONS = ("reduce_max", "reduce_min", "reduce_sum")
+# Results that multiply a step's values by a matrix, and sum along the rows or down the columns.
+ROW_PRODUCT, COLUMN_PRODUCT = "row_product", "column_product"
 
 
 class Step(NamedTuple):
@@ -22,15 +24,20 @@ class Step(NamedTuple):
     # Earlier steps.
     inputs: tuple[int, ...] = ()
     # An operand's number; a constant in hexadecimal, so that NaN equals NaN; the column at which
-    # each part of a concatenation starts; or the primitive's own parameter.
+    # each part of a concatenation starts; the size of a product's third axis; or the primitive's
+    # own parameter.
     detail: Any = None
 
 
 class Operand(NamedTuple):
-    """Where in an array a row starts, and the step from one column to the next: 0 or 1."""
+    """Where in an array a row starts, and the step from one column to the next: 0 or 1.
+
+    One side of a matrix product has a third axis, with the stride `inner`, and any `stride`.
+    """
 
     rows: View
     stride: int
+    inner: int = 0
 
     @property
     def is_same_for_all_rows(self) -> bool:

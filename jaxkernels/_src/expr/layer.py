@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn
 from jaxkernels._src.expr.expression import Expression
 from jaxkernels._src.expr.input import Input
 from jaxkernels._src.expr.output import Output
+from jaxkernels._src.graph.views import View
 from jaxkernels._src.native import primitive
 from jaxkernels._src.native.primitive import Description, Shape
 from jaxkernels._src.native.refs import Ref
@@ -25,8 +26,8 @@ class Core(Protocol):
     @property
     def channel_axis(self) -> int: ...
 
-    def rows_to_stage(self, prologue: Expression) -> tuple[int, int] | None:
-        """The rows and columns of its input, if it gains from computing them by `prologue`."""
+    def input_rows(self, prologue: Expression) -> tuple[View, int] | None:
+        """The view of the input that it stages, and its columns, if it gains from `prologue`."""
 
     def describe(self) -> Description: ...
 

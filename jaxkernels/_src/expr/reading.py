@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxkernels._src.expr import expression, operations
+from jaxkernels._src.expr import expression, operations, products
 from jaxkernels._src.expr.expression import Expression, Operand, Step
 from jaxkernels._src.graph import views
 from jaxkernels._src.graph.equations import Atom, kind, type_of
@@ -58,6 +58,14 @@ class Argument(NamedTuple):
         return result
 
 
+def _compact(outer: View, inner: View) -> tuple[View, View]:
+    """A copy that repeats no `outer` element and has `inner` as a run, and the same view of it."""
+    distinct = [axis for axis in outer.axes if axis[1]]
+    strides = iter(View.whole([*(size for size, _ in distinct), inner.size]).strides)
+    axes = [(size, stride and next(strides)) for size, stride in outer.axes]
+    return View.along([*distinct, *inner.axes], outer.offset), View.along([*axes, (inner.size, 1)])
+
+
 @dataclasses.dataclass
 class Reader:
     """Reads over `rows` by `columns` positions. A view says which element each position holds."""
@@ -95,12 +103,46 @@ class Reader:
         It computes the `inlined` variables, and takes all others as operands.
         """
         while (known := self._known.get((id(atom), view.merged, start))) is None:
-            move = self.aliases.get(atom) if isinstance(atom, Var) else None
-            source, moved = move or self.graph.move(atom) or (atom, None)
-            if not (earlier := moved and view.then(moved)):
+            if not (earlier := self._earlier(atom, view)):
                 return self.add(self._step(atom, view, inlined, start), atom, view, start)
-            atom, view = source, earlier
+            atom, view = earlier
         return known
+
+    def _earlier(self, atom: Atom, view: View) -> tuple[Atom, View] | None:
+        move = (self.aliases.get(atom) if isinstance(atom, Var) else None) or self.graph.move(atom)
+        moved = view.then(move[1]) if move else None
+        return (move[0], moved) if move and moved else None
+
+    def matrix(self, atom: Atom, view: View, inner: View) -> int | None:
+        """The operand for one side of a product, which has an `inner` axis at each position."""
+        dtype, sizes = dtype_of(atom), (self.rows, self.columns, inner.size)
+        whole = View.along([*view.axes, *inner.axes], view.offset)
+        while (earlier := self._earlier(atom, whole)) and earlier[1].split(*sizes):
+            atom, whole = earlier
+        if not (parts := whole.split(*sizes)):
+            return None
+        copy, (rows, columns, inner) = None, parts
+        is_run = inner.is_whole or (columns.is_whole and len(inner.shape) == 1)
+        if not is_run or len(columns.shape) > 1:
+            copy, whole = _compact(View.along([*rows.axes, *columns.axes], rows.offset), inner)
+            rows, columns, inner = whole.split(*sizes) or parts
+            if len(columns.shape) > 1:
+                return None
+        self.arguments.append(Argument(atom, Operand(rows, sum(columns.strides), sum(inner.strides) or 1), copy))
+        return self.add(Step("operand", dtype, (), len(self.arguments) - 1))
+
+    def _product(self, eqn: JaxprEqn, view: View) -> Step | None:
+        """Its left side is the one that is the same along a row."""
+        sides = []
+        for side, atom in enumerate(eqn.invars):
+            own, summed = view.then(products.operand_of_result(eqn, side)), products.axes(eqn, side).summed
+            if (step := self.matrix(atom, own, summed) if own else None) is None:
+                return None
+            sides.append((bool(self.arguments[-1].operand.stride), step))
+        (left_varies, left), (right_varies, right) = sorted(sides)
+        if left_varies or not right_varies:
+            return None
+        return Step("dot_general", dtype_of(eqn.outvars[0]), (left, right), summed.size)
 
     def _step(self, atom: Atom, view: View, inlined: Inlined, start: int) -> Step:
         dtype, eqn = dtype_of(atom), self.graph.producer(atom)
@@ -113,6 +155,8 @@ class Reader:
 
     def _computed(self, eqn: JaxprEqn, view: View, inlined: Inlined, start: int) -> Step | None:
         name, result = kind(eqn), eqn.outvars[0]
+        if name == "dot_general":
+            return self._product(eqn, view) if view.size == self.rows * self.columns else None
         if name == "concatenate":
             parts = self._parts(eqn, view)
             if parts is None:
@@ -148,10 +192,8 @@ class Reader:
         if rows is None or columns is None:
             rows, copy = Operand.whole(self.rows, width).rows, view
         elif columns.strides not in ((), (0,), (1,)):
-            distinct = [axis for axis in rows.axes if axis[1]]
-            copy = View.along([*distinct, *columns.axes], rows.offset)
-            strides = iter(View.whole([*(size for size, _ in distinct), width]).strides)
-            rows = View.along([(size, stride and next(strides)) for size, stride in rows.axes])
+            copy, compact = _compact(rows, columns)
+            rows = compact.transposed(range(len(rows.shape)))
         stride = 1 if copy or columns is None else sum(columns.strides)
         rows = rows.merged._replace(offset=rows.offset - start * stride)
         return Argument(atom, Operand(rows, stride), copy)

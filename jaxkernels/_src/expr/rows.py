@@ -41,18 +41,11 @@ def _is_costly(steps: Sequence[expression.Step], numbers: Sequence[int]) -> bool
 
 
 class RowBlock:
-    """Allocate it inside a task. The steps in `given` are read from those matrices, row by row."""
+    """Allocate it inside a task."""
 
-    def __init__(
-        self,
-        whole: Expression,
-        arrays: Sequence[Ref],
-        columns: int,
-        given: Mapping[int, Callable[[Index], Ref]] | None = None,
-    ) -> None:
+    def __init__(self, whole: Expression, arrays: Sequence[Ref], columns: int) -> None:
         self._whole, self._arrays, self._columns = whole, arrays, columns
         steps, lanes = whole.steps, kernel.target().lanes
-        self._given = dict(given or {})
         # How many reductions in turn each step waits for.
         self._depths: list[int] = []
         for step in steps:
@@ -71,8 +64,18 @@ class RowBlock:
         """After `run`, that of a result which has one value for each row."""
         return load(self._per_row[self._whole.results[result]][row], 1)
 
-    def run(self, first: Index, count: Index, emit: Emit, per_row: Sequence[int] = ()) -> None:
-        """Emits all results but those numbered in `per_row`, for up to `height` rows."""
+    def run(
+        self,
+        first: Index,
+        count: Index,
+        emit: Emit,
+        per_row: Sequence[int] = (),
+        given: Mapping[int, Ref] | None = None,
+    ) -> None:
+        """Emits all results but those numbered in `per_row`, for up to `height` rows.
+
+        The `given` steps are read from those matrices, and not computed.
+        """
         steps, depths = self._whole.steps, self._depths
         results = {n: i for n, i in enumerate(self._whole.results) if n not in per_row}
         passes = range(max(depths) + 1)
@@ -84,7 +87,7 @@ class RowBlock:
             [*(steps[i].inputs[0] for i in own), *(i for i in results.values() if depths[i] == p)]
             for p, own in enumerate(reductions)
         ]
-        kept = dict(self._given)
+        kept = dict(given or {})
         for p in passes:
             self._between_passes(first, count, p)
             if wanted[p]:
@@ -93,8 +96,8 @@ class RowBlock:
                 self._pass(first, count, reductions[p], own, emit, kept, keeps)
                 kept |= keeps
 
-    def _scratch(self, i: int) -> Callable[[Index], Ref]:
-        return kernel.private(self.height, self._columns, dtype=self._in_scratch(i)).__getitem__
+    def _scratch(self, i: int) -> Ref:
+        return kernel.private(self.height, self._columns, dtype=self._in_scratch(i))
 
     def _worth_keeping(
         self, p: int, wanted: Sequence[Sequence[int]], kept: Mapping[int, object]
@@ -144,8 +147,8 @@ class RowBlock:
         reductions: Sequence[int],
         results: Mapping[int, int],
         emit: Emit,
-        kept: Mapping[int, Callable[[Index], Ref]],
-        keeps: Mapping[int, Callable[[Index], Ref]],
+        kept: Mapping[int, Ref],
+        keeps: Mapping[int, Ref],
     ) -> None:
         steps, lanes = self._whole.steps, min(kernel.target().lanes, self._columns)
         # Several vectors at once, so that none waits for its previous instruction.
@@ -166,7 +169,7 @@ class RowBlock:
                 for total, i in zip(totals, reductions, strict=True):
                     total.include(evaluation.value(steps[i].inputs[0]))
                 for i, scratch in keeps.items():
-                    scratch(row).shift(column).store(evaluation.value(i))
+                    scratch[row].shift(column).store(evaluation.value(i))
                 for n, i in results.items():
                     emit(n, row, column, evaluation.value(i))
             for n, total in enumerate(totals):
@@ -180,14 +183,14 @@ class RowBlock:
         self,
         i: int,
         rows: Sequence[Ref],
-        kept: Mapping[int, Callable[[Index], Ref]],
+        kept: Mapping[int, Ref],
         row: Index,
         column: Index,
         size: int,
     ) -> Value | None:
         step = self._whole.steps[i]
         if i in kept:
-            return load(kept[i](row).shift(column), size)
+            return load(kept[i][row].shift(column), size)
         if i in self._per_row:
             return load(self._per_row[i][row], 1).broadcast(size)
         if step.operation != "operand":

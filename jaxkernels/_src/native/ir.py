@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 F16, F32, POINTER, VOID = "half", "float", "ptr", "void"
 I1, I8, I16, I32, I64 = "i1", "i8", "i16", "i32", "i64"
+BITS = {I8: 8, I16: 16, F16: 16, "bfloat": 16, I32: 32, F32: 32, I64: 64}
 
 
 def shaped(element: str, width: int) -> str:

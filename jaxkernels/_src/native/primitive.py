@@ -34,6 +34,8 @@ class Description(NamedTuple):
     # The work that it does on its input, and on its sums.
     before: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
+    # The type in which it multiplies.
+    dtype: str = ""
 
 
 class Kernel(Protocol):

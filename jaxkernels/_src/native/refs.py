@@ -130,12 +130,25 @@ class Ref:
         pointer = where(condition, self.pointer, other.pointer)
         return Ref(pointer, 0, self.dtype, self.shape, self.strides, tuple(bounds))
 
+    def reinterpreted(self, dtype: Any) -> "Ref":
+        """The same place as one of another type, without a shape."""
+        if self.dtype == dtype:
+            return self.view((), ())
+        rest = self.displacement % max(np.dtype(dtype).itemsize // self.dtype.itemsize, 1)
+        displacement = self.displacement * self.dtype.itemsize // np.dtype(dtype).itemsize
+        base = moved(self.base, rest, _STORED_AS[self.dtype])
+        return Ref(base, displacement, np.dtype(dtype), (), (), self.bounds)
+
     def load(self, width: int = 1) -> Value:
         """The `width` elements that follow each other in memory from here."""
+        return self._widened(self.load_stored(width))
+
+    def load_stored(self, width: int) -> Value:
+        """As `load`, with the elements as narrow as they are in memory."""
         self._check(width)
         stored = _STORED_AS[self.dtype]
-        load = f"load {shaped(stored, width)}, {self.pointer}, align {self.dtype.itemsize}"
-        return self._widened(Value(ir.current().run(load), stored, width))
+        load = f"load {shaped(stored, width)}, {self.pointer}, align 1"
+        return Value(ir.current().run(load), stored, width)
 
     def gather(self, offsets: Value) -> Value:
         """The elements at a vector of `offsets` from here."""
@@ -165,13 +178,9 @@ class Ref:
         return raw.cast("zext" if self.dtype.kind == "u" else "sext", wide)
 
     def store(self, value: Index) -> None:
-        value, stored = values.index(value), _STORED_AS[self.dtype]
+        value = as_stored(values.index(value), self.dtype)
         self._check(value.width)
-        if self.dtype == jnp.bfloat16:
-            value = _bfloat16_bits(value)
-        if value.element != stored:
-            value = value.cast({F32: "fptrunc", I1: "zext"}.get(value.element, "trunc"), stored)
-        ir.current().append(f"store {value}, {self.pointer}, align {self.dtype.itemsize}")
+        ir.current().append(f"store {value}, {self.pointer}, align 1")
 
     def add(self, value: Value) -> None:
         self.store(self.load(value.width) + value)
@@ -188,6 +197,16 @@ class Ref:
             room = values.maximum(size - (width * self.dtype.itemsize - 1), 0)
             inside = values.within(self.pointer.cast("ptrtoint", I64) - start, room)
             finish(OUT_OF_BOUNDS, only_if=~inside)
+
+
+def as_stored(value: Value, dtype: Any) -> Value:
+    """What storing `value` as `dtype` would write."""
+    stored = _STORED_AS[dtype]
+    if dtype == jnp.bfloat16:
+        value = _bfloat16_bits(value)
+    if value.element == stored:
+        return value
+    return value.cast({F32: "fptrunc", I1: "zext"}.get(value.element, "trunc"), stored)
 
 
 def rounded(value: Value, dtype: Any) -> Value:

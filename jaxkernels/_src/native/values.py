@@ -15,11 +15,11 @@ from typing import Any, TypeAlias, overload
 import numpy as np
 
 from jaxkernels._src.native import ir
-from jaxkernels._src.native.ir import F32, I1, I32, I64, VOID, shaped
+from jaxkernels._src.native.ir import F16, F32, I1, I32, I64, VOID, shaped
 
 
 def constant(element: str, number: float, width: int = 1) -> Value:
-    if element == F32:
+    if element in (F32, F16):
         # LLVM spells a float as the bits of the double that equals it.
         name = "0x" + struct.pack(">d", np.float32(number)).hex()
     else:
@@ -131,6 +131,13 @@ class Value:
         return compute(
             f"{instruction} {self} to {shaped(element, self.width)}", element, self.width
         )
+
+    def reinterpreted(self, element: str) -> Value:
+        """The same bits, as more or fewer lanes of another type."""
+        width = self.width * ir.BITS[self.element] // ir.BITS[element]
+        if element == self.element:
+            return self
+        return compute(f"bitcast {self} to {shaped(element, width)}", element, width)
 
     def broadcast(self, width: int) -> Value:
         if self.width == width:

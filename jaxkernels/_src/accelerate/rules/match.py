@@ -1,11 +1,13 @@
 """What the rules for convolutions, pools and dense layers have in common."""
 
 import dataclasses
+import functools
 from collections.abc import Set
 from typing import TypeAlias
 
 from jax.extend.core import JaxprEqn, Var
 
+from jaxkernels._src.expr import products, storage
 from jaxkernels._src.graph import editing
 from jaxkernels._src.graph.building import Replacement
 from jaxkernels._src.graph.equations import Atom
@@ -24,6 +26,10 @@ class Context:
     # What depends on the arguments of a prepared function. It is `None` for any other.
     varying: Set[Var] | None
     has_convolution: bool
+
+    @functools.cached_property
+    def scores(self) -> products.Scores:
+        return storage.scores(self.graph)
 
     def is_weight(self, atom: Atom) -> bool:
         return self.varying is not None and not (isinstance(atom, Var) and atom in self.varying)

@@ -16,7 +16,7 @@ from jaxkernels._src.accelerate.rules.match import Context, Match
 from jaxkernels._src.graph.building import Replacement
 from jaxkernels._src.graph.equations import type_of
 from jaxkernels._src.native import primitive
-from jaxkernels._src.ops.conv import from_lax
+from jaxkernels._src.native.dot import instructions
 from jaxkernels._src.ops.pool import api, tables
 from jaxkernels._src.ops.pool.native import scatter
 from jaxkernels._src.taps.native import limits
@@ -87,7 +87,7 @@ def _pool(eqn: JaxprEqn, axes: Sequence[Sliding], context: Context) -> _Pool | s
 
 
 def _type_refusal(eqn: JaxprEqn) -> str | None:
-    return from_lax.type_refusal(None, *map(type_of, (*eqn.invars, *eqn.outvars)))
+    return instructions.refusal(None, *map(type_of, (*eqn.invars, *eqn.outvars)))
 
 
 _sum = functools.partial(api.avg_pool, divisor=1)

@@ -12,7 +12,8 @@ from jax.typing import DTypeLike
 from jaxkernels._src import arguments, batch_axes, dispatch
 from jaxkernels._src.arguments import Array, DataFormat, Float, Int, Ints, Precision
 from jaxkernels._src.native import choice
-from jaxkernels._src.ops.conv import activations, drop_in, matrix_unit, primitives, problem
+from jaxkernels._src.ops.conv import activations, drop_in, matrix_unit, primitives
+from jaxkernels._src.native.dot import instructions
 from jaxkernels._src.ops.conv import spec as specs
 from jaxkernels._src.ops.conv.spec import Activation, Boundary, ConvSpec, Options, cast_weight
 from jaxkernels._src.windows import Padding
@@ -25,7 +26,7 @@ def _operator(name: str) -> Callable[..., jax.Array]:
         static: tuple[ConvSpec, str | None], x: jax.Array, weight: jax.Array, *epilogue: Any
     ) -> jax.Array:
         spec, implementation = static
-        refusal = problem.precision_refusal(spec.precision) or choice.array_refusal(x)
+        refusal = instructions.precision_refusal(spec.precision) or choice.array_refusal(x)
         implementation = choice.settle(name, implementation, refusal)
         product = functools.partial(
             primitives.Product, name, implementation, spec, "input" if transposed else "output"

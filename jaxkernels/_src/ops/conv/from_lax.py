@@ -16,11 +16,10 @@ from jax.extend.core import JaxprEqn
 
 from jaxkernels._src import arguments
 from jaxkernels._src.graph.views import View
-from jaxkernels._src.native import choice, primitive
+from jaxkernels._src.native import primitive
+from jaxkernels._src.native.dot import instructions
 from jaxkernels._src.ops.conv import layers, problem
 from jaxkernels._src.ops.conv.problem import Problem, WeightLayout, Window
-
-_TYPES = ("float32", "bfloat16", "float16")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Call:
 
     def refusal(self, lhs: Any, rhs: Any, result: Any) -> str | None:
         """Why no kernel gives what `lax` would, for arguments and a result of these types."""
-        if reason := type_refusal(self.precision, lhs, rhs, result):
+        if reason := instructions.refusal(self.precision, lhs, rhs, result):
             return reason
         steps = *self.window_strides, *self.lhs_dilation, *self.rhs_dilation
         if any(map(jax.export.is_symbolic_dim, steps)):
@@ -73,18 +72,6 @@ class Call:
         if max((padded * channels, *steps)) > arguments.MAX_IMAGE_ELEMENTS:
             return "one padded image has more than 2**31 - 1 elements"
         return None
-
-
-def type_refusal(precision: Any, *arrays: Any) -> str | None:
-    """Why no kernel takes a product with these arguments and this result."""
-    for array in arrays:
-        if str(array.dtype) not in _TYPES:
-            return f"the kernels have no {array.dtype}"
-        if array.sharding.mesh.explicit_axes:
-            return "its arrays are on a mesh with explicit axes"
-    if reason := problem.precision_refusal(precision) or choice.array_refusal(arrays):
-        return reason
-    return "it is empty" if any(0 in array.shape for array in arrays) else None
 
 
 def _channels_last(spec: Sequence[int]) -> list[int]:
@@ -130,7 +117,7 @@ def run(
     assert layout is not None
     layout = dataclasses.replace(layout, flipped=flipped)
     task = Problem(
-        x.shape[0], problem.planar(windows), layout, False, problem.is_exact(call.precision)
+        x.shape[0], problem.planar(windows), layout, False, problem.is_exact(call.precision), (str(x.dtype), str(rhs.dtype))
     )
     shape = x.shape[0], *(w.out for w in windows), task.output_shape[-1]
     (y,) = primitive.run(layers.convolution(name, task, shape, dtype), x, rhs)
@@ -151,7 +138,7 @@ def _weight_gradient(
     layout = WeightLayout.of_view(View.whole(shape), [-1, -2, *range(len(windows))], groups)
     assert layout is not None
     task = Problem(
-        x.shape[0], problem.planar(swapped), layout, False, problem.is_exact(call.precision)
+        x.shape[0], problem.planar(swapped), layout, False, problem.is_exact(call.precision), (str(x.dtype), str(g.dtype))
     )
     (gradient,) = primitive.run(
         layers.WeightGradient(f"{name} weight gradient", task, shape, str(dtype)), x, g

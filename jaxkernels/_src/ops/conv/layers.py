@@ -8,6 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkernels._src import matmul
+from jaxkernels._src.graph.views import View
 from jaxkernels._src.expr.expression import Expression
 from jaxkernels._src.expr.input import Input
 from jaxkernels._src.expr.layer import Layer
@@ -18,7 +20,7 @@ from jaxkernels._src.native.primitive import Description, Shape
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.ops.conv import plan as plans
-from jaxkernels._src.ops.conv.native import bands, kernels
+from jaxkernels._src.ops.conv.native import bands, kernels, regions
 from jaxkernels._src.ops.conv.native.packing import Packing, Source, Weights
 from jaxkernels._src.ops.conv.problem import Problem
 
@@ -55,14 +57,25 @@ class Convolution:
     def plan(self) -> plans.Forward:
         return plans.forward(self.problem, self.packed_for or targets.current(), self.weights)
 
-    def rows_to_stage(self, prologue: Expression) -> tuple[int, int] | None:
-        return None
+    @property
+    def uses(self) -> int:
+        """How often a weight is multiplied."""
+        return regions.pairs(self.problem)
+
+    @property
+    def packing(self) -> Packing | None:
+        return plans.packing(self.problem, self.plan)
+
+    def input_rows(self, prologue: Expression) -> tuple[View, int] | None:
+        plan, shape = self.plan, self.problem.input_shape
+        gains = isinstance(plan, matmul.Plan) and matmul.gains_from_staging(plan)
+        return (View.whole(shape), shape[-1]) if gains else None
 
     def describe(self) -> Description:
         return _description(self.problem, self.plan.name + ", packed" * self.is_packed, (0, 1, 2))
 
     def write(self, x: Input, others: Sequence[Ref], output: Output) -> None:
-        kernels.convolve(self.problem, self.plan, x.array, others[0], output, self.is_packed)
+        kernels.convolve(self.problem, self.plan, x, others[0], output, self.is_packed)
 
 
 def convolution(name: str, problem: Problem, shape: Sequence[int], dtype: object) -> Layer:

@@ -8,6 +8,9 @@ import dataclasses
 from collections.abc import Iterable
 from typing import TypeAlias, TypeVar
 
+from jaxkernels._src import matmul
+from jaxkernels._src.graph.views import View
+from jaxkernels._src.native.dot.tiles import Lanes
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.ops.conv.native import depthwise, direct, planes, pointwise, stationary
 from jaxkernels._src.ops.conv.native.packing import Packing, Weights
@@ -15,9 +18,11 @@ from jaxkernels._src.ops.conv.native.winograd import plans as winograd
 from jaxkernels._src.ops.conv.problem import Problem
 
 _Common: TypeAlias = pointwise.Plan | planes.Plan | depthwise.Plan
-Forward: TypeAlias = _Common | direct.Plan | stationary.Plan | winograd.Forward
+Forward: TypeAlias = _Common | matmul.Plan | direct.Plan | stationary.Plan | winograd.Forward
 Gradient: TypeAlias = _Common | direct.Gradient | winograd.Gradient
 _Winograd = TypeVar("_Winograd", winograd.Forward, winograd.Gradient)
+# With fewer, weights that are not packed are best read as they lie.
+_FEW_PIXELS = 16
 
 
 def forward(problem: Problem, target: Target, weights: Weights = Weights.STORED) -> Forward:
@@ -29,8 +34,22 @@ def forward(problem: Problem, target: Target, weights: Weights = Weights.STORED)
     if special:
         return special
     summed = stationary.plan(problem, target, weights) or direct.plan(problem, target)
-    options = winograd.forward(problem, target, weights, summed)
-    return _fastest(options, winograd.direct_cycles(problem, target, weights)) or summed
+    if problem.is_matrix_product and summed.tile.along is Lanes.OUTPUTS:
+        is_streamed = weights is Weights.STORED and problem.pixels < _FEW_PIXELS
+        return (None if is_streamed else _matrix_product(problem, target)) or summed
+    # Winograd's transforms need float32, and so does what runs in their place.
+    wide = dataclasses.replace(problem, dtypes=("float32", "float32"))
+    fallback = stationary.plan(wide, target, weights) or direct.plan(wide, target)
+    options = winograd.forward(wide, target, weights, fallback)
+    limit = winograd.direct_cycles(problem, target, weights) / summed.tile.dot.rate
+    return _fastest(options, limit) or summed
+
+
+def _matrix_product(problem: Problem, target: Target) -> matmul.Plan | None:
+    (_, inputs, _, outputs), (_, row, _, column) = problem.weight.shape, problem.weight.strides
+    left = matmul.Side.of_rows(problem.pixels, inputs)
+    right = matmul.Side(left.batch, View.along([(outputs, column)]).merged, View.along([(inputs, row)]).merged)
+    return matmul.plan(left, right, problem.dot(target), target) if 1 in (row, column) else None
 
 
 def gradient(problem: Problem, target: Target) -> Gradient:
@@ -48,10 +67,9 @@ def gradient(problem: Problem, target: Target) -> Gradient:
 
 def packing(problem: Problem, plan: Forward) -> Packing | None:
     """How `plan` wants its weights packed, or `None` if it gains nothing from that."""
-    if not isinstance(plan, direct.Plan | stationary.Plan | winograd.Forward):
+    if not isinstance(plan, matmul.Plan | direct.Plan | stationary.Plan | winograd.Forward):
         return None
-    # The height of a register tile follows the image, and does not matter to the weights.
-    panels = Packing(problem.weight, dataclasses.replace(plan.tile, rows=0))
+    panels = Packing.of(problem.weight, plan.tile)
     return plan.packing(panels) if isinstance(plan, winograd.Forward) else panels
 
 

@@ -76,7 +76,8 @@ class Product:
         return [jnp.moveaxis(gradient, (-1, -2), (0, 1)) if spec.channels_first else gradient]
 
     def as_layer(self, *arrays: Any) -> primitive.Chosen:
-        problem, shape = Problem.of(self.spec, arrays[0].shape[0]), arrays[-1].shape
+        dtypes = str(arrays[0].dtype), str(arrays[1].dtype)
+        problem, shape = Problem.of(self.spec, arrays[0].shape[0], dtypes), arrays[-1].shape
         if self.result == "weight":
             return layers.WeightGradient(
                 f"{self.name} weight gradient", problem, shape, str(self.dtype)

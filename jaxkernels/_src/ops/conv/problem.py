@@ -9,6 +9,8 @@ from jax import lax
 from jaxkernels._src import arguments
 from jaxkernels._src.graph.views import View
 from jaxkernels._src.native import kernel
+from jaxkernels._src.native.dot import instructions
+from jaxkernels._src.native.target import Target
 from jaxkernels._src.ops.conv.spec import ConvSpec
 from jaxkernels._src.windows import UNIT_AXIS, Sliding
 
@@ -92,17 +94,27 @@ class Problem:
     channels_first: bool = False
     # Whether the precision asked for rules out Winograd's algorithm.
     is_exact: bool = False
+    # Those of the two arrays that are multiplied.
+    dtypes: tuple[str, str] = ("float32", "float32")
 
     @classmethod
-    def of(cls, spec: ConvSpec, batch: int) -> "Problem":
+    def of(cls, spec: ConvSpec, batch: int, dtypes: tuple[str, str]) -> "Problem":
         windows = [Window(**vars(axis), boundary=spec.boundary) for axis in spec.axes]
         layout = WeightLayout.of(spec)
-        return cls(batch, planar(windows), layout, spec.channels_first, is_exact(spec.precision))
+        return cls(batch, planar(windows), layout, spec.channels_first, is_exact(spec.precision), dtypes)
 
     @property
     def transposed(self) -> "Problem":
         windows = tuple(window.transposed for window in self.windows)
         return dataclasses.replace(self, windows=windows, weight=self.weight.transposed)
+
+    def dot(self, target: Target) -> instructions.Dot:
+        return instructions.choose(target, *self.dtypes)
+
+    @property
+    def is_matrix_product(self) -> bool:
+        is_dense = self.weight.shape[2] == 1 and not self.channels_first
+        return is_dense and all(window.is_pointwise for window in self.windows)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -139,10 +151,3 @@ def is_exact(precision: arguments.Precision) -> bool:
     if type(precision) is tuple:
         return lax.Precision.HIGHEST in precision
     return precision is lax.DotAlgorithmPreset.F32_F32_F32
-
-
-def precision_refusal(precision: arguments.Precision) -> str | None:
-    in_float32 = None, lax.DotAlgorithmPreset.DEFAULT, lax.DotAlgorithmPreset.F32_F32_F32
-    if type(precision) is tuple or precision in in_float32:
-        return None
-    return f"the kernels multiply and add in float32, not as precision={precision} asks"

@@ -9,14 +9,19 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import copies, kernel
 from jaxkernels._src.native.control import Variable, ceil_div, loop, repeat_while, when
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, Value, index, maximum, minimum
-from jaxkernels._src.ops.conv.native import depthwise, packing, products, tiles
-from jaxkernels._src.ops.conv.native.tiles import Lanes, Tile
+from jaxkernels._src.ops.conv.native import depthwise, packing
+from jaxkernels._src.native.dot import blocks, matrices, tiles
+from jaxkernels._src.native.dot.matrices import Matrix
+from jaxkernels._src.native.dot.sums import Sums
+from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.ops.conv.problem import Problem
 
 # The values of a band, and the weights of both 1x1 layers, that stay in L2.
@@ -41,11 +46,12 @@ class Plan:
 def _tile(problem: Problem, target: Target) -> Tile | None:
     """That of a 1x1 layer, with no more rows than a row has pixels. `None` for any other layer."""
     _, inputs, groups, outputs = problem.weight.shape
-    tile, width = tiles.choose(target, groups, inputs, outputs, 1), problem.windows[-1].size
-    is_dense = groups == 1 and all(window.is_pointwise for window in problem.windows)
-    if not is_dense or tile.along is not Lanes.OUTPUTS or problem.channels_first:
+    is_wide = tiles.choose(target, groups, inputs, outputs, 1).along is Lanes.OUTPUTS
+    if not (problem.is_matrix_product and is_wide):
         return None
-    return dataclasses.replace(tile, rows=min(tile.rows, width))
+    dot = problem.dot(target)
+    tile = tiles.for_matrices(target, problem.pixels, dot.words(inputs), outputs, dot)
+    return dataclasses.replace(tile, rows=min(tile.rows, problem.windows[-1].size))
 
 
 def plan(
@@ -90,18 +96,24 @@ def _to(layer: Layer, result: Ref) -> Output:
 def _multiply(
     tile: Tile, x: Ref, count: Index, panels: packing.Panels, output: Output, first: Index
 ) -> None:
-    """A 1x1 layer of `count` pixels from `x` on, whose results start at pixel `first`."""
+    """A 1x1 layer of `count` rows of words, whose results start at pixel `first`."""
     y = output.places.reshape(-1, tile.outputs)
-    for panel in loop(tile.panels):
-        channel = tile.place(panel)[1]
-        for pixel in loop(0, count, tile.rows):
-            start, sums = minimum(pixel, count - tile.rows), products.Sums(tile)
-            inputs = x.shift(start * tile.inputs)
-            sums.add_tap(
-                [inputs.shift(m * tile.inputs) for m in range(tile.rows)], panels(panel)[0]
-            )
-            locate = functools.partial(_locate, y[first + start :, channel], channel)
-            output.store_tile(sums.rows(), tile.starts, locate)
+    for panel, own, skipped in blocks.panels(tile, 0, tile.panels):
+        channel, weights = tile.place(panel)[1] + skipped, panels(panel)[0, :, skipped:]
+        for _, row, sums in blocks.multiply(own, blocks.Rows.of(x), count, weights, tile.inputs):
+            locate = functools.partial(_locate, y[first + row :, channel], channel)
+            output.store_tile(sums.rows(), own.starts, locate)
+
+
+def _in_words(tile: Tile, pixels: Ref, count: Index, most: int) -> Ref:
+    """`count` of the `(pixels, channels)`, as `tile` reads them."""
+    channels, dtype = pixels.shape[1], tile.dot.inputs
+    if pixels.dtype == jnp.dtype(dtype) and channels % tile.dot.depth == 0:
+        return matrices.as_words(pixels)
+    words = kernel.private(most, tile.inputs)
+    for i in loop(count):
+        matrices.copy(words[i:][:1], Matrix(pixels[i:].__getitem__, True), channels, dtype)
+    return words
 
 
 def _locate(pixels: Ref, channel: Index, row: Index) -> tuple[Ref, Index]:
@@ -132,12 +144,13 @@ def convolve(
         tile and layer and layer.weight.panels(tile)
         for tile, layer in ((p.expansion, expansion), (p.projection, projection))
     )
+    narrowed = p.projection.dot.inputs if p.projection else "float32"
     filters = middle.weight.row_major(widen=True)
     for task in kernel.parallel(p.tasks):
         inputs = kernel.private(
             p.rows * down.stride + shared if expansion else 0, across.size, channels
         )
-        outputs = kernel.private(p.rows if projection else 0, across.out, channels)
+        outputs = kernel.private(p.rows if projection else 0, across.out, channels, dtype=narrowed)
         for line, count, continues in _bands(p, batch * down.out, task):
             image, wide = line // down.out, x
             if expansion and p.expansion and widen:
@@ -149,8 +162,10 @@ def convolve(
                 end = minimum(top + count * down.stride + shared, down.size)
                 with when(new < end):
                     pixels, first = (end - new) * across.size, (new - top) * across.size
+                    source = x.reshape(-1, x.shape[-1])[(image * down.size + new) * across.size :]
+                    words = _in_words(p.expansion, source, pixels, inputs.size // channels)
                     _multiply(
-                        p.expansion, x[image, new], pixels, widen, _to(expansion, inputs), first
+                        p.expansion, words, pixels, widen, _to(expansion, inputs), first
                     )
                 wide = _in_place_of(inputs, image * down.size + top, batch, down.size)
             result = (
@@ -164,7 +179,7 @@ def convolve(
             if projection and p.projection and narrow:
                 _multiply(
                     p.projection,
-                    outputs,
+                    _in_words(p.projection, outputs.reshape(-1, channels), count * across.out, p.rows * across.out),
                     count * across.out,
                     narrow,
                     projection.output,

@@ -68,7 +68,7 @@ def plan(problem: Problem, target: Target) -> Plan | None:
         return None
     taps = even_size(last.kernel, _MAX_TAPS)
     lanes, most = target.lanes, min(target.registers - taps - 1, _MAX_OUTPUTS)
-    if target.multiplies_by_lane and taps <= 3:
+    if target.is_neon and taps <= 3:
         # So few taps leave NEON waiting for its loop, unless a strip is long or two vectors deep.
         lanes *= 2 if 2 * (width + taps + 1) <= target.registers else 1
         most = target.registers - taps - 2

@@ -11,9 +11,11 @@ from jaxkernels._src.native.control import ceil_div, even_size, loop, overlappin
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, Value, index, minimum, unravel
-from jaxkernels._src.ops.conv.native import packing, products, regions, tiles, weight_sums
+from jaxkernels._src.ops.conv.native import packing, regions, weight_sums
+from jaxkernels._src.native.dot import matrices, tiles
+from jaxkernels._src.native.dot.sums import Sums
 from jaxkernels._src.ops.conv.native.regions import Axis, Region
-from jaxkernels._src.ops.conv.native.tiles import Lanes, Tile
+from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.ops.conv.problem import Problem
 
 # Weights that stay close at hand while a block of pixels passes, and weights so few that all of
@@ -47,8 +49,8 @@ def plan(problem: Problem, target: Target) -> Plan:
     axes, weight = regions.of(problem), problem.weight
     taps, inputs, groups, outputs = weight.shape
     used = math.prod(axis.most_taps for axis in axes)
-    tile = tiles.choose(target, groups, inputs, outputs, used)
-    chunk = _CHUNK_WEIGHTS // tile.width
+    tile = tiles.choose(target, groups, inputs, outputs, used, problem.dot(target))
+    chunk, inputs = _CHUNK_WEIGHTS // tile.width, tile.inputs
     if tile.along is Lanes.OUTPUTS:
         inputs = min(even_size(inputs, chunk, 4), inputs)
     chunk_taps = even_size(used, max(chunk // inputs, 1))
@@ -71,7 +73,7 @@ def plan(problem: Problem, target: Target) -> Plan:
 
 def convolve(p: Plan, x: Ref, weight: packing.Source, output: Output) -> None:
     axes, tile, y = p.axes, p.tile, output.places
-    x = copies.contiguous(x, widen=tile.along is Lanes.OUTPUTS)
+    x = matrices.image_for(tile, x)
     weights = weight.panels(tile)
     if any(axis.covered < axis.window.out for axis in axes):
         _fill(output)
@@ -118,7 +120,7 @@ class _Block:
         source, channel = tile.place(panel)
         pixels = [self._pixels[row:][m] for m in range(tile.rows)]
         inputs = [self._x.shift(source).shift(pixel[0].load()) for pixel in pixels]
-        sums = products.Sums(tile)
+        sums = Sums(tile)
 
         def locate(m: Index) -> tuple[Ref, Index]:
             return self._output.places.shift(self._pixels[row:][m, 1].load() + channel), channel

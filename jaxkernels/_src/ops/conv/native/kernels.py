@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Sequence
 
+from jaxkernels._src import matmul
+from jaxkernels._src.expr.input import Input
 from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import copies, kernel
 from jaxkernels._src.native.refs import Ref
@@ -31,10 +33,12 @@ def image(array: Ref, shape: Sequence[int], channels_first: bool) -> Ref:
 
 
 def convolve(
-    problem: Problem, plan: plans.Forward, x: Ref, weight: Ref, output: Output, is_packed: bool
+    problem: Problem, plan: plans.Forward, staged: Input, weight: Ref, output: Output, is_packed: bool
 ) -> None:
     kernel.label(plan.name)
-    x = image(x, problem.input_shape, problem.channels_first)
+    if isinstance(plan, matmul.Plan):
+        return matmul.write(plan, staged, weight, is_packed, output)
+    x = image(staged.array, problem.input_shape, problem.channels_first)
     output = output.viewed(lambda y: image(y, problem.output_shape, problem.channels_first))
     source = packing.Source(problem.weight, weight, is_packed)
     if isinstance(plan, pointwise.Plan):

@@ -7,10 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxkernels._src.native import copies, kernel
-from jaxkernels._src.native.control import ceil_div
+from jaxkernels._src.native.control import ceil_div, loop
+from jaxkernels._src.native.dot import matrices
+from jaxkernels._src.native.dot.matrices import Matrix
 from jaxkernels._src.native.refs import CACHE_LINE, Ref
-from jaxkernels._src.native.values import Index
-from jaxkernels._src.ops.conv.native.tiles import Lanes, Tile
+from jaxkernels._src.native.values import Index, unravel
+from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.ops.conv.problem import WeightLayout
 
 # Gives a panel's weights, as `(taps, inputs, width)`.
@@ -28,13 +30,18 @@ class Weights(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    """A flat float32 array: the panels, the range of the weights, and their Winograd transform."""
+    """A flat array of words: the panels, the range of the weights, and their Winograd transform."""
 
     layout: WeightLayout
     tile: Tile
     has_range: bool = False
     # If it has a transform: the side of the window, and the height and width of a tile's outputs.
     transform: tuple[int, int, int] | None = None
+
+    @classmethod
+    def of(cls, layout: WeightLayout, tile: Tile) -> "Packing":
+        """The height of a register tile follows the image, and does not matter to the weights."""
+        return cls(layout, dataclasses.replace(tile, rows=0))
 
     @property
     def _pitch(self) -> int:
@@ -43,10 +50,10 @@ class Packing:
 
     @property
     def _panels_size(self) -> int:
-        tile, (taps, inputs, _, outputs) = self.tile, self.layout.shape
+        tile, (taps, _, _, outputs) = self.tile, self.layout.shape
         if tile.along is Lanes.GROUP_INPUTS:
             return taps * outputs * self._pitch
-        size = tile.panels * taps * inputs * tile.width
+        size = tile.panels * taps * tile.inputs * tile.width
         return ceil_div(size if tile.along is Lanes.OUTPUTS else self.layout.size, _LINE) * _LINE
 
     @property
@@ -90,12 +97,24 @@ class Packing:
 
     def write_panels(self, stored: Ref, packed: Ref) -> None:
         """Stages that copy the weight into its panels."""
-        for destination, source in self._copies(view(self.layout, stored), packed):
-            copies.copy(destination, source)
+        weight, tile = view(self.layout, stored), self.tile
+        if tile.dot.depth == 1:
+            for destination, source in self._copies(weight, packed):
+                copies.copy(destination, source)
+            return
+        weight = weight if 1 in weight.strides[1::2] else copies.contiguous(weight)
+        (taps, inputs, _, _), source = weight.shape, in_place(tile, weight)
+        panels = packed.reshape(tile.panels, taps, tile.inputs, tile.width)
+        least = copies.TASK_ELEMENTS // (inputs * tile.width)
+        for first, last in kernel.parallel_ranges(tile.panels * taps, least):
+            for step in loop(first, last):
+                panel, tap = unravel(step, [tile.panels, taps])
+                matrix = Matrix.of(source(panel)[tap].transpose(1, 0))
+                matrices.copy(panels[panel, tap].transpose(1, 0), matrix, inputs, tile.dot.weights)
 
     def panels(self, packed: Ref) -> Panels:
         tile, (taps, inputs, groups, outputs) = self.tile, self.layout.shape
-        shape = taps, inputs, tile.width
+        shape = taps, tile.inputs, tile.width
 
         def panel(index: Index) -> Ref:
             source, channel = tile.place(index)
@@ -116,10 +135,11 @@ class Packing:
 
     def on_the_fly(self, stored: Ref) -> Panels:
         """Stages that pack into scratch, unless the weight is laid out that way already."""
-        (destination, source), *others = self._copies(view(self.layout, stored), stored)
-        axes = zip(source.shape, source.strides, destination.strides, strict=True)
-        if not others and stored.dtype == np.float32 and all(n == 1 or a == b for n, a, b in axes):
-            return self.panels(stored)
+        if stored.dtype == np.float32 and self.tile.dot.depth == 1:
+            (destination, source), *others = self._copies(view(self.layout, stored), stored)
+            axes = zip(source.shape, source.strides, destination.strides, strict=True)
+            if not others and all(n == 1 or a == b for n, a, b in axes):
+                return self.panels(stored)
         packed = kernel.shared(self._panels_size)
         self.write_panels(stored, packed)
         return self.panels(packed)

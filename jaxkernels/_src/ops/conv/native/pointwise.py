@@ -16,9 +16,10 @@ from jaxkernels._src.native.control import ceil_div, either, even_size, loop, ov
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, index, minimum, unravel
-from jaxkernels._src.ops.conv.native import packing, regions, tiles
-from jaxkernels._src.ops.conv.native.products import Sums
-from jaxkernels._src.ops.conv.native.tiles import Tile
+from jaxkernels._src.ops.conv.native import packing, regions
+from jaxkernels._src.native.dot import tiles
+from jaxkernels._src.native.dot.sums import Sums
+from jaxkernels._src.native.dot.tiles import Tile
 from jaxkernels._src.ops.conv.problem import UNIT_WINDOW, Problem
 
 # The values of a block's copy, which stays in L2, and the most that are worth trying.

@@ -18,12 +18,15 @@ from jaxkernels._src.native.control import ceil_div, even_size, loop
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, minimum
-from jaxkernels._src.ops.conv.native import packing, products, regions, tiles
+from jaxkernels._src.ops.conv.native import packing, regions
+from jaxkernels._src.native.dot import instructions, matrices, tiles
+from jaxkernels._src.native.dot.sums import Sums
 from jaxkernels._src.ops.conv.native.packing import Weights
-from jaxkernels._src.ops.conv.native.tiles import Lanes, Tile
+from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.ops.conv.problem import Problem
 
 _MAX_PIXELS, _MAX_PAIRS, _LEAST_WEIGHTS = 256, 1 << 14, 1 << 15
+_FEW_PIXELS = 32
 # The weights of a panel that stay in L1, and those of a copy that stays in L2.
 _L1_WEIGHTS, _L2_WEIGHTS = 1 << 12, 1 << 15
 # The processor's prefetcher follows this many rows of a weight at once, if each is this long.
@@ -48,17 +51,22 @@ def plan(problem: Problem, target: Target, weights: Weights) -> Plan | None:
     taps, inputs, groups, outputs = layout.shape
     if pixels > _MAX_PIXELS or not 0 < regions.pairs(problem) <= _MAX_PAIRS:
         return None
-    tile = tiles.choose(target, groups, inputs, outputs, taps)
+    is_packed = weights is not Weights.STORED
+    # Stored weights are read where they lie, which no narrow dot can do.
+    dot = problem.dot(target) if is_packed or pixels > _FEW_PIXELS else instructions.FLOAT32
+    tile = tiles.choose(target, groups, inputs, outputs, taps, dot)
     if layout.size < _LEAST_WEIGHTS or tile.along is not Lanes.OUTPUTS:
         return None
-    tile = dataclasses.replace(tile, rows=even_size(pixels, tile.rows))
+    if tile.dot.depth > 1 and not is_packed:
+        return None
+    tile, inputs = dataclasses.replace(tile, rows=even_size(pixels, tile.rows)), tile.inputs
 
     def chunked(taps: int, most_inputs: int, panels: int, is_copied: bool) -> Plan:
         own = min(even_size(inputs, most_inputs, 4), inputs)
         return Plan(regions.of(problem), tile, taps, own, panels, is_copied)
 
     tap, row, _, column = layout.strides
-    if weights is not Weights.STORED:
+    if is_packed:
         return chunked(1, _L1_WEIGHTS // tile.width, 1, False)
     if column == 1 and (row < tap or taps == 1):
         most = min(_STREAM_LENGTH // tile.width, ceil_div(tile.group_panels, target.threads))
@@ -102,7 +110,7 @@ def _tables(p: Plan, x: Ref, y: Ref) -> tuple[npt.NDArray[np.int64], npt.NDArray
 
 
 def convolve(p: Plan, x: Ref, weight: packing.Source, output: Output) -> None:
-    tile, x, layout = p.tile, copies.contiguous(x, widen=True), weight.layout
+    tile, x, layout = p.tile, matrices.image_for(p.tile, x), weight.layout
     listed, bounds = _tables(p, x, output.places)
     has_tiles = [(bounds[:, i] < bounds[:, i + 1]).any() for i in range(2)]
     pairs, ranges = kernel.table(listed), kernel.table(bounds[::-1] if layout.flipped else bounds)
@@ -114,7 +122,7 @@ def convolve(p: Plan, x: Ref, weight: packing.Source, output: Output) -> None:
     for task in kernel.parallel(tile.groups * (splits := ceil_div(tile.group_panels, p.panels))):
         first_panel = task // splits * tile.group_panels + task % splits * p.panels
         count = minimum(tile.group_panels - task % splits * p.panels, p.panels)
-        sums = kernel.private(p.panels, y.shape[0] + 1, tile.span)
+        sums = kernel.private(p.panels, y.shape[0] + 1, tile.span, dtype=tile.dot.sums)
         copies.clear(sums)
         for first_tap in loop(0, layout.shape[0], p.taps):
             for k in loop(0, tile.inputs, p.inputs):
@@ -178,7 +186,7 @@ def _add(
             done = (ahead + 1) // tile.rows * p.inputs + k
             weights.shift(size + done * share).prefetch(step * share, level=2)
 
-    sums = products.Sums(tile, len(rows))
+    sums = Sums(tile, len(rows))
     inputs = [x.shift(pair[0].load()) for pair in rows]
     sums.add_tap(inputs, weights, skipped, p.inputs, meanwhile=fetch)
     sums.add_to([totals[pair[1].load()] for pair in rows], is_first=False)

@@ -21,9 +21,9 @@ from jaxkernels._src.native.control import (
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, minimum, unravel
-from jaxkernels._src.ops.conv.native import tiles
-from jaxkernels._src.ops.conv.native.products import SquareGroupSums, Sums
-from jaxkernels._src.ops.conv.native.tiles import Lanes, Tile
+from jaxkernels._src.native.dot import tiles
+from jaxkernels._src.native.dot.sums import SquareGroupSums, Sums
+from jaxkernels._src.native.dot.tiles import Lanes, Tile
 
 # A chunk spans about this many output channels, and as many inputs as keep its sums in L2.
 _CHUNK_OUTPUTS, _CHUNK_SUMS = 256, 1 << 16

@@ -13,8 +13,10 @@ from jaxkernels._src.native import copies, kernel
 from jaxkernels._src.native.control import ceil_div, even_size, loop
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, index, minimum, unravel
-from jaxkernels._src.ops.conv.native import packing, products, tiles, weight_sums
-from jaxkernels._src.ops.conv.native.tiles import Lanes, Tile
+from jaxkernels._src.ops.conv.native import packing, weight_sums
+from jaxkernels._src.native.dot import tiles
+from jaxkernels._src.native.dot.sums import Sums
+from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.ops.conv.problem import WeightLayout
 from jaxkernels._src.ops.deform_conv.native.sampling import Block
 from jaxkernels._src.ops.deform_conv.spec import DeformSpec
@@ -76,7 +78,7 @@ def forward(spec: DeformSpec, x: Ref, weight: Ref, fields: Sequence[Ref], output
                     for row in loop(0, count, tile.rows):
                         # The spare rows of the last tile compute the last pixel again.
                         rows = [minimum(row + m, count - 1) for m in range(tile.rows)]
-                        sums = products.Sums(tile)
+                        sums = Sums(tile)
                         for tap in loop(start, stop):
                             samples = columns[:, tap - start, source]
                             sums.add_tap([samples[i] for i in rows], weights(panel)[tap])
@@ -158,7 +160,7 @@ def input_gradients(
                     for panel in loop(tile.panels):
                         source, channel = tile.place(panel)
                         for row in loop(0, count, tile.rows):
-                            sums = products.Sums(tile)
+                            sums = Sums(tile)
                             rows = [first + minimum(row + m, count - 1) for m in range(tile.rows)]
                             sums.add_tap([g[i, source] for i in rows], weights(panel)[tap])
                             for m, vectors in enumerate(sums.rows()):

@@ -44,7 +44,7 @@ class _Core:
     def channel_axis(self) -> int:
         return self.spec.conv.channel_axis
 
-    def rows_to_stage(self, prologue: Expression) -> None:
+    def input_rows(self, prologue: Expression) -> None:
         return None
 
     def describe(self) -> Description:

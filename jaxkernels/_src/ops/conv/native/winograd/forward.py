@@ -13,7 +13,8 @@ from jaxkernels._src.native import kernel, values
 from jaxkernels._src.native.control import Variable, ceil_div, loop, when
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value, index, minimum, unravel
-from jaxkernels._src.ops.conv.native import packing, products
+from jaxkernels._src.ops.conv.native import packing
+from jaxkernels._src.native.dot.sums import Sums
 from jaxkernels._src.ops.conv.native.winograd import guard, plans, transforms, weights
 from jaxkernels._src.ops.conv.native.winograd.tiling import Outputs, Place, Transformed, with_depth
 
@@ -105,7 +106,7 @@ def _multiply(
 
     for point in loop(tiling.points):
         for number in loop(row_tiles):
-            row, sums = number * tile.rows, products.Sums(tile)
+            row, sums = number * tile.rows, Sums(tile)
             for frame in loop(tiling.depth.kernel):
                 rows = inputs[point, row + frame * tiling.tiles :]
                 sources = [rows[m] for m in range(tile.rows)]

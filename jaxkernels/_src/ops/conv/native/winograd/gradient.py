@@ -8,7 +8,7 @@ from jaxkernels._src.native import copies, kernel
 from jaxkernels._src.native.control import even_pieces, loop, unrolled, when
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Value, index, minimum, unravel
-from jaxkernels._src.ops.conv.native import products
+from jaxkernels._src.native.dot.sums import Sums
 from jaxkernels._src.ops.conv.native.winograd import gradient_guard, transforms
 from jaxkernels._src.ops.conv.native.winograd.plans import Gradient as Plan
 from jaxkernels._src.ops.conv.native.winograd.tiling import Transformed, with_depth
@@ -71,7 +71,7 @@ def _multiply(p: Plan, samples: Ref, cotangents: Ref, result: Ref, is_first: Val
         for frame in loop(tiling.depth.kernel):
             for panel in loop(tile.panels):
                 for k, height in even_pieces(tile.inputs, tile.rows):
-                    sums = products.Sums(tile, height)
+                    sums = Sums(tile, height)
                     rows = result[point, frame, panel, k:]
                     rows.prefetch(height * tile.span)
                     inputs = samples[point, frame * tiling.tiles :, k:]

@@ -18,7 +18,8 @@ from jaxkernels._src.native import kernel, values
 from jaxkernels._src.native.control import Variable, either, loop, overlapping, when
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value, add_up, minimum, unravel
-from jaxkernels._src.ops.conv.native import packing, products
+from jaxkernels._src.ops.conv.native import packing
+from jaxkernels._src.native.dot.sums import Sums
 from jaxkernels._src.ops.conv.native.winograd.tiling import Outputs, Place, Tiling, Transformed
 
 # An output's error is at most about this, times the size of the partial sums and the root of their
@@ -119,7 +120,7 @@ class Repairs:
                     for c in overlapping(tile.inputs, lanes):
                         windows[m, tap, c].store(source.shift(c).load(lanes))
             for panel in loop(outputs.panels):
-                sums = products.Sums(tile)
+                sums = Sums(tile)
                 for tap in loop(math.prod(window)):
                     inputs = [windows[m, tap] for m in range(tile.rows)]
                     sums.add_tap(inputs, weights(outputs.first_panel + panel)[tap])

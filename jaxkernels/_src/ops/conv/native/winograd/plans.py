@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from jaxkernels._src.native import kernel
 from jaxkernels._src.native.control import ceil_div, even_size
 from jaxkernels._src.native.target import Target
-from jaxkernels._src.ops.conv.native import direct, regions, stationary, tiles
+from jaxkernels._src.ops.conv.native import direct, regions, stationary
+from jaxkernels._src.native.dot import tiles
 from jaxkernels._src.ops.conv.native.packing import Packing, Weights
-from jaxkernels._src.ops.conv.native.tiles import Lanes, Tile
+from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.ops.conv.native.winograd.tiling import Tiling, may_be_causal, tilings
 from jaxkernels._src.ops.conv.problem import Problem
 

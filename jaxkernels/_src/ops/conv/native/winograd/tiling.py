@@ -17,7 +17,7 @@ from jaxkernels._src.native.control import Variable, ceil_div, loop, overlapping
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value, fma, minimum, unravel, within
 from jaxkernels._src.ops.conv.native import regions
-from jaxkernels._src.ops.conv.native.tiles import Tile
+from jaxkernels._src.native.dot.tiles import Tile
 from jaxkernels._src.ops.conv.native.winograd import transforms
 from jaxkernels._src.ops.conv.problem import Problem, Window
 

@@ -13,7 +13,7 @@ from jaxkernels._src.native.ir import I32
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value, maximum, where
 from jaxkernels._src.ops.conv.native import packing
-from jaxkernels._src.ops.conv.native.tiles import Tile
+from jaxkernels._src.native.dot.tiles import Tile
 from jaxkernels._src.ops.conv.native.winograd import statistics, transforms
 
 # How many rows ahead the untransformed weights are prefetched.

@@ -1,4 +1,4 @@
-"""How the channels of a convolution are laid into vector registers.
+"""How the channels of a product are laid into vector registers.
 
 A register tile holds the sums of a few rows (pixels) for one panel: a run of neighbouring output
 channels. Where the channels do not fill the last vector or the last panel, it moves back to end at
@@ -9,6 +9,7 @@ import dataclasses
 import enum
 
 from jaxkernels._src.native.control import ceil_div, even_size
+from jaxkernels._src.native.dot.instructions import FLOAT32, Dot
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, minimum, unravel
 
@@ -32,12 +33,14 @@ class Lanes(enum.Enum):
 @dataclasses.dataclass(frozen=True)
 class Tile:
     groups: int
-    inputs: int  # channels of one group
+    inputs: int  # words of one group
     outputs: int
     along: Lanes
     rows: int
     width: int  # outputs in a panel
     lanes: int  # outputs in a vector
+    # Any but that of float32 needs the outputs along the lanes.
+    dot: Dot = FLOAT32
 
     @property
     def starts(self) -> list[int]:
@@ -90,8 +93,17 @@ class Tile:
         return group, minimum(part * self.width, self.outputs - self.width)
 
 
-def choose(target: Target, groups: int, inputs: int, outputs: int, taps: int) -> Tile:
-    """The tile for a product with the weights."""
+def choose(
+    target: Target, groups: int, inputs: int, outputs: int, taps: int, dot: Dot = FLOAT32
+) -> Tile:
+    """The tile for a product with the weights. It takes `dot` where that saves instructions."""
+    tile = _in_float32(target, groups, inputs, outputs, taps)
+    if tile.along is Lanes.OUTPUTS and dot.words(inputs) * dot.depth < dot.rate * inputs:
+        return along_outputs(target, groups, dot.words(inputs), outputs, dot)
+    return tile
+
+
+def _in_float32(target: Target, groups: int, inputs: int, outputs: int, taps: int) -> Tile:
     if tile := _along_group_inputs(target, groups, inputs, outputs):
         return tile
     if 2 * outputs > target.lanes or (groups > 1 and inputs < target.lanes):
@@ -134,7 +146,7 @@ def along_inputs(target: Target, groups: int, inputs: int, outputs: int) -> Tile
     return Tile(groups, inputs, outputs, Lanes.INPUTS, _rows(target, width), width, width)
 
 
-def along_outputs(target: Target, groups: int, inputs: int, outputs: int) -> Tile:
+def along_outputs(target: Target, groups: int, inputs: int, outputs: int, dot: Dot = FLOAT32) -> Tile:
     lanes = min(target.lanes, outputs)
     needed = ceil_div(outputs, lanes)
 
@@ -147,10 +159,19 @@ def along_outputs(target: Target, groups: int, inputs: int, outputs: int) -> Til
     width = min(vectors * lanes, outputs)
     # With so few inputs a tap is unrolled whole, and LLVM then spills a taller tile.
     rows = min(_rows(target, vectors), _IN_FLIGHT if inputs <= UNROLLED_INPUTS else _MAX_ROWS)
-    return Tile(groups, inputs, outputs, Lanes.OUTPUTS, rows, width, lanes)
+    return Tile(groups, inputs, outputs, Lanes.OUTPUTS, rows, width, lanes, dot)
 
 
-def _rows(target: Target, vectors: int) -> int:
+def for_matrices(target: Target, rows: int, inputs: int, outputs: int, dot: Dot) -> Tile:
+    """The tile for so many `rows`, where the last panel may have a narrower tile of its own."""
+    lanes = min(target.lanes, outputs)
+    vectors = min(ceil_div(outputs, lanes), 4 if target.registers > 16 else 2)
+    # Rows that lie evenly apart share one pointer.
+    height = even_size(rows, _rows(target, vectors, 12))
+    return Tile(1, inputs, outputs, Lanes.OUTPUTS, height, min(vectors * lanes, outputs), lanes, dot)
+
+
+def _rows(target: Target, vectors: int, most: int = _MAX_ROWS) -> int:
     """Leaves registers for one row of weights and one input, and on Arm for each row's inputs."""
-    per_row = vectors + target.multiplies_by_lane
-    return min((target.registers - vectors - 1) // per_row, _MAX_ROWS)
+    per_row = vectors + target.is_neon
+    return min((target.registers - vectors - 1) // per_row, most)

@@ -1,4 +1,4 @@
-"""The innermost loops of every convolution: sums of products that stay in registers."""
+"""The innermost loops of every product: sums of products that stay in registers."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -7,13 +7,13 @@ from jaxkernels._src.native import kernel, values
 from jaxkernels._src.native.control import Variable, either, loop, pieces, when
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value, fma
-from jaxkernels._src.ops.conv.native.tiles import UNROLLED_INPUTS, Lanes, Tile
+from jaxkernels._src.native.dot.tiles import UNROLLED_INPUTS, Lanes, Tile
 
 
 def _steps(channels: int, start: Index, stop: Index) -> Iterator[tuple[Index, int]]:
     """Loops over a range of the input channels: the first of each step, and their count."""
     step = channels if channels <= UNROLLED_INPUTS else math.gcd(channels, 4)
-    if channels > UNROLLED_INPUTS and step < 4 and kernel.target().multiplies_by_lane:
+    if channels > UNROLLED_INPUTS and step < 4:
         rest = stop - (stop - start) % 4
         yield from ((k, 4) for k in loop(start, rest, 4))
         start = rest
@@ -30,8 +30,9 @@ class Sums:
             count, lanes = tile.width, min(kernel.target().lanes, tile.inputs)
         elif tile.along is Lanes.GROUP_INPUTS:
             count, lanes = tile.outputs, tile.input_lanes
+        zeros = values.constant(tile.dot.sum_element, 0, lanes)
         self._sums = [
-            [Variable(values.zeros(lanes)) for _ in range(count)] for _ in range(rows or tile.rows)
+            [Variable(zeros) for _ in range(count)] for _ in range(rows or tile.rows)
         ]
 
     def add_tap(
@@ -41,12 +42,13 @@ class Sums:
         start: Index = 0,
         stop: Index | None = None,
         *,
+        step: int = 1,
         meanwhile: Callable[[Index, int], None] | None = None,
     ) -> None:
         """Adds each row's input channels times one tap's `(inputs, width)` weights.
 
-        Only a tile along the outputs takes a range of channels, which must start at a multiple of
-        four. It calls `meanwhile` with the first and the count of the channels of each step.
+        Only a tile along the outputs takes a `step` between channels, or a range of them, which must
+        start at a multiple of four. It calls `meanwhile` with the first and the count of the channels of each step.
         """
         tile = self._tile
         if tile.along is Lanes.INPUTS:
@@ -64,16 +66,16 @@ class Sums:
                     for value, factor in zip(self._spread(source, first), factors, strict=True):
                         row[v].value = fma(value, factor, row[v].value)
         else:
-            for k, step in _steps(tile.inputs, start, tile.inputs if stop is None else stop):
-                self._add_channels([source.shift(k) for source in inputs], weights[k:], step)
+            for k, count in _steps(tile.inputs, start, tile.inputs if stop is None else stop):
+                self._add_channels([x.shift(k * step) for x in inputs], weights[k:], count, step)
                 if meanwhile:
-                    meanwhile(k, step)
+                    meanwhile(k, count)
 
-    def _add_channels(self, inputs: Sequence[Ref], weights: Ref, count: int) -> None:
+    def _add_channels(self, inputs: Sequence[Ref], weights: Ref, count: int, step: int) -> None:
         tile, first = self._tile, 0
-        if not kernel.target().multiplies_by_lane:
+        if not kernel.target().is_neon or step != 1:
             for k in range(count):
-                self.add_outer([source.shift(k) for source in inputs], weights[k])
+                self.add_outer([source.shift(k * step) for source in inputs], weights[k])
             return
         while first < count:
             width = next(n for n in (4, 2, 1) if first + n <= count)
@@ -82,7 +84,7 @@ class Sums:
                 factors = [weights[first + k].shift(s).load(tile.lanes) for s in tile.starts]
                 for row, vector in zip(self._sums, channels, strict=True):
                     for total, factor in zip(row, factors, strict=True):
-                        total.value = fma(vector[[k] * tile.lanes], factor, total.value)
+                        total.value = tile.dot.multiply_add(total.value, vector[[k] * tile.lanes], factor)
             first += width
 
     def add_outer(self, inputs: Sequence[Ref], panel: Ref) -> None:
@@ -98,7 +100,7 @@ class Sums:
             for v, first in enumerate(tile.starts):
                 operands = self._spread(source, first) if scalar is None else [scalar]
                 for row, value in zip(self._sums[i * depth :], operands, strict=False):
-                    row[v].value = fma(value, factors[v], row[v].value)
+                    row[v].value = tile.dot.multiply_add(row[v].value, value, factors[v])
 
     def _spread(self, source: Ref, first: int) -> list[Value]:
         """For each input of a group, that input of the group that each lane belongs to."""

@@ -1,0 +1,1 @@
+"""Sums of products in registers, which convolutions, matrix products and attention share."""

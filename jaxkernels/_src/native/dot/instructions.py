@@ -1,0 +1,112 @@
+"""The instructions that multiply and add, as a table.
+
+Each lane of such an instruction takes one 32-bit *word* from both sides: a float32, two bfloat16
+values or four bytes, which are neighbours along the summed axis. So a kernel that counts its input
+channels in words is the same for every row of the table. In a register or in scratch, a word has
+the type float32 whatever it holds.
+"""
+
+import dataclasses
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkernels._src.native import choice, refs, target, values
+from jaxkernels._src.native.control import ceil_div
+from jaxkernels._src.native.ir import F32, I8, I16, I32
+from jaxkernels._src.native.target import Target
+from jaxkernels._src.native.values import Value
+
+_BFLOAT = "bfloat"
+
+
+@dataclasses.dataclass(frozen=True)
+class Dot:
+    # The types in which the instruction reads its inputs and its weights, and that of its sums.
+    inputs: str
+    weights: str
+    sums: str
+    # How many times as fast as float32 it multiplies.
+    rate: float = 1
+    # The processor's extension, and its intrinsic for vectors of so many lanes.
+    extension: str = ""
+    intrinsic: str = ""
+    lanes: tuple[int, ...] = ()
+
+    @property
+    def depth(self) -> int:
+        """The values in a word."""
+        return 4 // jnp.dtype(self.inputs).itemsize
+
+    @property
+    def sum_element(self) -> str:
+        return F32 if self.sums == "float32" else I32
+
+    def words(self, count: int) -> int:
+        return ceil_div(count, self.depth)
+
+    def multiply_add(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        if self.depth == 1:
+            return values.fma(inputs, weights, sums)
+        lanes = next((n for n in self.lanes if n >= sums.width), 0)
+        if not (lanes and target.features().get(self.extension)):
+            return self._portable(sums, inputs, weights)
+        element = {"bfloat16": _BFLOAT, "int16": I16}.get(self.inputs, I8)
+        name = "llvm." + self.intrinsic.format(bits=32 * lanes)
+        a, b = (word.padded(lanes).reinterpreted(element) for word in (inputs, weights))
+        if element == I16:
+            return sums + values.call(name, I32, a, b, width=lanes)[: sums.width]
+        return values.call(name, sums.element, sums.padded(lanes), a, b, width=lanes)[: sums.width]
+
+    def _portable(self, sums: Value, inputs: Value, weights: Value) -> Value:
+        """The same on any processor, so that every row of the table can be tested on it."""
+        for i in reversed(range(self.depth)):
+            a, b = _part(inputs, self.inputs, i), _part(weights, self.weights, i)
+            sums = values.fma(a, b, sums) if sums.is_float else a * b + sums
+        return sums
+
+
+def _part(words: Value, dtype: str, i: int) -> Value:
+    """The `i`th value of each word, widened."""
+    bits = words.cast("bitcast", I32) >> (8 * jnp.dtype(dtype).itemsize * i)
+    return (bits << 16).cast("bitcast", F32) if dtype == "bfloat16" else refs.rounded(bits, jnp.dtype(dtype))
+
+
+FLOAT32 = Dot("float32", "float32", "float32")
+_BFLOAT16 = "bfloat16", "bfloat16", "float32"
+# The fastest first.
+TABLE = (
+    Dot(*_BFLOAT16, 2, "avx512bf16", "x86.avx512bf16.dpbf16ps.{bits}", (4, 8, 16)),
+    Dot(*_BFLOAT16, 2, "bf16", "aarch64.neon.bfdot.v4f32.v8bf16", (4,)),
+)
+
+
+def choose(on: Target, inputs: str, weights: str) -> Dot:
+    """The fastest instruction that multiplies these types exactly."""
+    available = (dot for dot in TABLE if dot.extension in on.extensions)
+    return next((d for d in available if (d.inputs, d.weights) == (inputs, weights)), FLOAT32)
+
+
+def precision_refusal(precision: Any, dtype: Any = None) -> str | None:
+    """Why no kernel multiplies operands of `dtype` as `precision` asks."""
+    presets = lax.DotAlgorithmPreset
+    as_they_are = {"bfloat16": presets.BF16_BF16_F32, "float16": presets.F16_F16_F32}.get(str(dtype))
+    if type(precision) is tuple or precision in (None, presets.DEFAULT, presets.F32_F32_F32, as_they_are):
+        return None
+    return f"the kernels multiply and add in float32, not as precision={precision} asks"
+
+
+def refusal(precision: Any, *arrays: Any) -> str | None:
+    """Why no kernel takes a product with these arguments and this result."""
+    for array in arrays:
+        if str(array.dtype) not in ("float32", "bfloat16", "float16"):
+            return f"the kernels have no {array.dtype}"
+        if array.sharding.mesh.explicit_axes:
+            return "its arrays are on a mesh with explicit axes"
+    dtypes = {array.dtype for array in arrays[:2]}
+    if reason := precision_refusal(precision, dtypes.pop() if len(dtypes) == 1 else None):
+        return reason
+    is_empty = any(0 in array.shape for array in arrays)
+    return choice.array_refusal(arrays) or ("it is empty" if is_empty else None)

@@ -1,0 +1,120 @@
+"""One side of a product as it lies in memory, and its copy in the words that a dot reads."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+
+from jaxkernels._src.native import copies, kernel, refs, values
+from jaxkernels._src.native.control import ceil_div, loop, overlapping, pieces
+from jaxkernels._src.native.dot.tiles import Lanes, Tile
+from jaxkernels._src.native.ir import F32
+from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.values import Index, Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """Its *inner* axis is summed, and its *outer* axis stays. `line(i)` is a run of memory.
+
+    That is outer row `i` if the lines run `along_inner`, and otherwise inner row `i`.
+    """
+
+    line: Callable[[Index], Ref]
+    along_inner: bool
+
+    @classmethod
+    def of(cls, ref: Ref) -> "Matrix":
+        """From an `(outer, inner)` view, of which one axis is a run of memory."""
+        along_inner = ref.strides[1] == 1 and (ref.shape[1] > 1 or ref.strides[0] != 1)
+        along_inner |= ref.strides[0] != 1 and ref.shape[1] == 1
+        return cls((ref if along_inner else ref.transpose(1, 0)).__getitem__, along_inner)
+
+    def starting(self, outer: Index, inner: Index) -> "Matrix":
+        across, along = (outer, inner) if self.along_inner else (inner, outer)
+        return Matrix(lambda i: self.line(across + i).shift(along), self.along_inner)
+
+
+def as_words(ref: Ref) -> Ref:
+    """A view whose last axis counts words. Its other strides must be whole words."""
+    depth = 4 // ref.dtype.itemsize
+    shape, strides = [*ref.shape[:-1], ref.shape[-1] // depth], [s // depth for s in ref.strides[:-1]]
+    return ref.reinterpreted(jnp.float32).view(shape, [*strides, 1])
+
+
+def _narrow(source: Ref, count: int, dtype: str) -> Value:
+    """So many values, as memory of type `dtype` would hold them."""
+    if source.dtype == jnp.dtype(dtype):
+        return source.load_stored(count)
+    return refs.as_stored(source.load(count), jnp.dtype(dtype))
+
+
+def _words_along(source: Ref, count: int, dtype: str) -> Value:
+    """The words of so many values of a line. Zeros fill up the last."""
+    depth = 4 // jnp.dtype(dtype).itemsize
+    return _narrow(source, count, dtype).padded(ceil_div(count, depth) * depth).reinterpreted(F32)
+
+
+def _words_across(matrix: Matrix, inner: Index, count: int, at: Index, lanes: int, dtype: str) -> Value:
+    """A word for each of so many `lanes`, from `count` lines. Zeros fill it up."""
+    parts = [_narrow(matrix.line(inner + i).shift(at), lanes, dtype) for i in range(count)]
+    parts += [values.constant(parts[0].element, 0, lanes)] * (4 // jnp.dtype(dtype).itemsize - count)
+    return values.interleave(parts).reinterpreted(F32)
+
+
+def copy(destination: Ref, matrix: Matrix, inners: int, dtype: str) -> None:
+    """Within a task, fills `(outer, words)` with so many values of `dtype` from each outer row.
+
+    Either axis of `destination` may be its run of memory.
+    """
+    outers, depth, lanes = destination.shape[0], 4 // jnp.dtype(dtype).itemsize, kernel.target().lanes
+    has_rows, width = destination.strides[1] == 1, min(outers, lanes)
+    if matrix.along_inner and has_rows:
+        for i in loop(outers):
+            for k, count in pieces(inners, lanes * depth, unroll=4):
+                words = _words_along(matrix.line(i).shift(k), count, dtype)
+                destination[i, k // depth].store(words)
+    elif matrix.along_inner:
+        for first in overlapping(outers, width):
+            lines = [matrix.line(first + i) for i in range(width)]
+            for k, count in pieces(inners, min(lanes, 8) * depth):
+                square = [_words_along(line.shift(k), count, dtype) for line in lines]
+                for j, words in enumerate(_transposed(square)):
+                    destination[first:, k // depth :][0, j].store(words)
+    elif not has_rows:
+        for k, count in pieces(inners, depth):
+            for first in overlapping(outers, width, unroll=4):
+                words = _words_across(matrix, k, count, first, width, dtype)
+                destination[first, k // depth].store(words)
+    else:
+        columns = kernel.private(ceil_div(inners, depth), outers).transpose(1, 0)
+        copy(columns, matrix, inners, dtype)
+        copies.copy_block(destination, columns)
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """The columns. Squares of eight lie side by side, which takes the fewest shuffles."""
+    size = rows[0].width
+    if size < 8 or len(rows) % size:
+        return values.transpose(rows)
+    return values.transpose_runs([values.concatenate(rows[i::size]) for i in range(size)])
+
+
+def image_for(tile: Tile, x: Ref) -> Ref:
+    """The row-major image that `tile` reads. Stages copy it, if need be.
+
+    For a tile along the outputs, its channels count words, and each group starts a new one.
+    """
+    groups, dtype, depth = tile.groups, tile.dot.inputs, tile.dot.depth
+    if depth == 1:
+        return copies.contiguous(x, widen=tile.along is Lanes.OUTPUTS)
+    inputs = x.shape[-1] // groups
+    x = copies.contiguous(x)
+    if x.dtype == jnp.dtype(dtype) and inputs % depth == 0:
+        return as_words(x)
+    words, source = ceil_div(inputs, depth), x.reshape(-1, inputs)
+    result = kernel.shared(source.shape[0], words)
+    for first, last in kernel.parallel_ranges(source.shape[0], copies.TASK_ELEMENTS // inputs):
+        for row in loop(first, last):
+            copy(result[row:][:1], Matrix(source[row:].__getitem__, True), inputs, dtype)
+    return result.reshape(*x.shape[:-1], groups * words)
