@@ -34,6 +34,7 @@ nav:
   - API reference:
       - docs/api/index.md
       - docs/api/nnx.md
+      - docs/api/keras.md
       - docs/api/torch.md
       - docs/api/onnx.md
       - docs/api/pillow.md

@@ -1,6 +1,6 @@
 """Layers for Flax NNX. Importing this module imports Flax, which `import jaxkernels` does not."""
 
-from jaxkernels.nnx._accelerate import accelerate
+from jaxkernels._src.accelerate.api import accelerate
 from jaxkernels.nnx._deform_conv import DeformConv
 from jaxkernels.nnx._deformable_attention import DeformableAttention
 

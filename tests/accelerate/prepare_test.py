@@ -3,6 +3,8 @@
 import concurrent.futures
 import functools
 import gc
+import subprocess
+import sys
 
 import forms
 import jax
@@ -15,6 +17,7 @@ from jax import lax
 import jaxkernels as jk
 
 _X = support.random((1, 30, 28, 32))
+_ROWS = jax.P("rows")
 
 
 def _params(channels=32):
@@ -33,6 +36,10 @@ def model(params, x, stride=1):
         x, params["weight"], (stride,) * 2, "SAME", None, None, ("NHWC", "HWIO", "NHWC")
     )
     return jax.nn.relu((y - params["mean"]) * (params["scale"] * lax.rsqrt(params["variance"])))
+
+
+def _mesh():
+    return jax.sharding.Mesh(jax.devices()[:1], ["rows"])
 
 
 def _held_bytes():
@@ -118,11 +125,92 @@ class PrepareTest(support.TestCase):
         (lambda f: jax.grad(lambda x: jnp.square(f(x)).sum()),),
         (lambda f: lambda x: jax.vmap(f)(jnp.stack([x, -x])),),
         (lambda f: jax.export.export(jax.jit(f))(_X).call,),
+        (lambda f: jax.jit(jax.grad(lambda x: jnp.square(f(x)).sum())),),
+        (lambda f: lambda x: jax.jvp(f, (x,), (x,))[1],),
+        (lambda f: jax.jit(jk.accelerate(lambda x: f(f(x)))),),
+        (lambda f: jk.prepare(lambda x: f(x) + 1),),
+        (lambda f: jax.jit(jax.shard_map(f, mesh=_mesh(), in_specs=_ROWS, out_specs=_ROWS)),),
     )
     def test_it_can_be_transformed(self, transform):
         run, plain = jk.prepare(model, params := _params()), functools.partial(model, params)
         run(_X)
         support.assert_close(transform(run)(_X), transform(plain)(_X))
+
+    @parameterized.product(
+        transform=[
+            lambda f: f,
+            lambda f: lambda x: lax.scan(lambda x, _: (f(x) / 9, None), x, length=2)[0],
+            lambda f: lambda x: jax.vmap(f)(jnp.stack([x, -x])),
+        ],
+        function=[model, jk.accelerate(model)],
+    )
+    def test_weights_stay_packed_inside_another_jit(self, transform, function):
+        run = jk.prepare(function, params := _params())
+        outer = jax.jit(transform(run))
+        text = outer.lower(_X).as_text()
+        self.assertEqual((text.count("@jaxkernels_native"), text.count("rsqrt")), (1, 0))
+        self.assertNotIn("3x3x32x32", text)
+        support.assert_close(outer(_X), transform(functools.partial(model, params))(_X))
+
+    def test_inside_another_jit_with_effects_and_keys(self):
+        seen = []
+
+        def noisy(params, x):
+            jax.debug.callback(seen.append, params["mean"].sum())
+            return model(params, x)
+
+        def masked(params, x):
+            return model(params, x) * jax.random.bernoulli(jax.random.key(0), shape=x.shape)
+
+        for function in noisy, masked:
+            run = jk.prepare(function, params := _params())
+            support.assert_close(jax.jit(run)(_X), function(params, _X))
+        jax.effects_barrier()
+        self.assertLen(seen, 2)
+
+    def test_it_can_be_exported_for_any_batch(self):
+        run = jk.prepare(model, params := _params())
+        batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 30, 28, 32"), _X.dtype)
+        exported = jax.export.export(run)(batch)
+        self.assertNotIn("jaxkernels_native", exported.mlir_module())
+        support.assert_close(exported.call(_X), model(params, _X))
+
+    def test_lower_takes_flags(self):
+        run = jk.prepare(lambda p, x, negate: model(p, -x if negate else x), params := _params())
+        support.assert_close(run.lower(_X, True).compile()(_X), model(params, -_X))
+
+    def test_weights_may_be_tracers(self):
+        def loss(prepare, params):
+            return jnp.square(prepare(model, params)(_X)).sum()
+
+        ours, theirs = (jax.grad(loss, 1)(p, _params()) for p in (jk.prepare, functools.partial))
+        jax.tree.map(support.assert_close, ours, theirs)
+
+    @parameterized.parameters("debug_nans", "debug_infs", "disable_jit")
+    def test_debug_flags(self, flag):
+        def pooled(params, x):
+            y = jnp.where(params["mask"] < 0, 0, model(params, x))
+            return lax.reduce_window(y, -jnp.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "SAME")
+
+        params = _params() | {"mask": np.float32([0, -np.inf] * 16)}
+        expected, bad = pooled(params, _X), _X.copy()
+        bad[0, 3, 3, 0] = np.nan if flag == "debug_nans" else np.inf
+        with getattr(jax, flag)(True):
+            run = jk.prepare(pooled, params)
+            support.assert_close(run(_X), expected)
+            if flag != "disable_jit":
+                with self.assertRaises(FloatingPointError):
+                    jk.prepare(lambda p, x: model(p, x) + x, params)(bad)
+
+    def test_the_interpreter_exits_quietly(self):
+        script = (
+            "import jax, jax.numpy as jnp, jaxkernels as jk\n"
+            "layer = lambda w, x: jax.lax.conv(x, w * 2, (1, 1), 'SAME') + jnp.exp(w).sum()\n"
+            "run = jk.prepare(layer, jnp.ones((16, 16, 3, 3)))\n"
+            "for side in 30, 31, 32: run(jnp.ones((1, 16, side, side)))"
+        )
+        ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+        self.assertEqual((ended.returncode, ended.stderr.count("Traceback")), (0, 0), ended.stderr)
 
     def test_threads_get_the_answers_of_one(self):
         images = [_X[:, : 29 + i % 2] * i for i in range(16)]
@@ -136,10 +224,7 @@ class PrepareTest(support.TestCase):
         expected, params = model(_params(), _X), _params()
         on_host = jax.tree.map(np.array, params)
         runs = [jk.prepare(model, own) for own in (params, on_host)]
-        runs += (
-            jk.prepare(lambda x: model(params, x)),
-            jk.prepare(functools.partial(model, on_host)),
-        )
+        runs += (jk.prepare(functools.partial(model, own)) for own in (params, on_host))
         on_host["weight"][...] = 0
         params["mean"] = params["mean"] + 1
         params["weight"].delete()
@@ -162,6 +247,7 @@ class PrepareTest(support.TestCase):
         for height in (8, 40, 41):
             run(np.ones((1, height, 30, 256), np.float32))
         self.assertBetween(_held_bytes() - before, 0.9 * size, 1.1 * size)
+        jax.jit(run).lower(np.ones((1, 8, 30, 256), np.float32))
         del run
         self.assertLessEqual(_held_bytes(), before)
 

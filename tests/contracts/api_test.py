@@ -193,7 +193,9 @@ class ImportsTest(absltest.TestCase):
             allowed = {"jax", "numpy", *(["absl"] if module.startswith("bench.") else [])}
             allowed |= {"llvmlite"} if module.startswith("_src.native.") else set()
             allowed |= {"jaxlib"} if module == "_src.pallas.gpu.access" else set()
-            allowed |= {"keras"} if module == "_src.accelerate.snapshot" else set()
+            allowed |= (
+                {"keras"} if module.startswith(("keras.", "_src.accelerate.keras")) else set()
+            )
             allowed |= {"flax"} if module.startswith(("nnx.", "_src.accelerate.modules")) else set()
             for name in _imported_names(path):
                 package = name.split(".")[0]
@@ -205,7 +207,8 @@ class ImportsTest(absltest.TestCase):
         # The number of CPU devices cannot be set once a backend has started.
         script = (
             "import sys, jax, jaxkernels; jax.config.update('jax_num_cpu_devices', 3); "
-            "print(bool({'jax.experimental.pallas', 'llvmlite', 'flax'} & sys.modules.keys()))"
+            "print(bool({'jax.experimental.pallas', 'llvmlite', 'flax', 'keras'} "
+            "& sys.modules.keys()))"
         )
         self.assertEqual(subprocess.check_output([sys.executable, "-c", script]).strip(), b"False")
 

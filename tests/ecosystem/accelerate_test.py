@@ -172,7 +172,7 @@ class NnxTest(_Test):
         runs = [
             jk.prepare(model),
             jk.prepare(model.__call__),
-            jk.prepare(lambda x: model(x)),
+            jk.prepare(functools.partial(model, train=False)),
             jk.prepare(library_models.NnxNet.__call__, model),
         ]
         nnx.update(model, jax.tree.map(np.negative, nnx.state(model, nnx.Param)))

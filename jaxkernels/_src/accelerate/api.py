@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jaxkernels._src.accelerate import explanation, prepared
+from jaxkernels._src.accelerate import explanation, libraries, prepared
 from jaxkernels._src.accelerate.rewrite import rewrite
 from jaxkernels._src.graph import deferred, editing, flattening
 from jaxkernels._src.native import choice
@@ -23,13 +23,13 @@ def _check_callable(name: str, fun: object) -> None:
         raise TypeError(f"{name} takes a function, got {type(fun).__name__}")
 
 
-def _call(run: Callable[[Callable[[], Any]], Any], fun: Any, args: Any, kwargs: Any) -> Any:
-    """`run(lambda: fun(*args, **kwargs))`. There can be no NNX module unless NNX is imported."""
-    if "flax.nnx" not in sys.modules:
-        return run(lambda: fun(*args, **kwargs))
-    from jaxkernels._src.accelerate import modules
-
-    return modules.call(run, fun, args, kwargs)
+def _call(trace: Callable[[Callable[[], Any]], Any], fun: Any, args: Any, kwargs: Any) -> Any:
+    """`trace(lambda: fun(*args, **kwargs))`, with changes to NNX and Keras state kept."""
+    if libraries.has_keras():
+        trace = functools.partial(libraries.keras().keeping_assignments, trace)
+    if libraries.has_nnx():
+        return libraries.nnx().call(trace, fun, args, kwargs)
+    return trace(lambda: fun(*args, **kwargs))
 
 
 def accelerate(fun: Callable[_P, _Result]) -> Callable[_P, _Result]:
@@ -45,7 +45,8 @@ def accelerate(fun: Callable[_P, _Result]) -> Callable[_P, _Result]:
 
     Args:
       fun: a function that JAX can trace. Arguments and results that are no arrays pass through
-        untraced. Changes to Flax NNX objects among the arguments are kept.
+        untraced. Changes to Flax NNX objects among the arguments are kept, as under `nnx.jit`, and
+        so are assignments to Keras variables.
 
     Returns:
       A function with the same signature, and the same results up to rounding.
@@ -62,6 +63,8 @@ def accelerate(fun: Callable[_P, _Result]) -> Callable[_P, _Result]:
       2.0
     """
     _check_callable("accelerate", fun)
+    if libraries.has_keras():
+        libraries.keras().renew_step(fun)
 
     @functools.wraps(fun, updated=())
     def accelerated(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
@@ -76,16 +79,21 @@ def prepare(fun: Callable[..., _Result], *weights: Any) -> Callable[..., _Result
 
     The work that depends on the weights alone is done once: a normalisation's vectors, Winograd's
     transform, and packing for the kernels. The result compiles once for each shape, as `jit` does,
-    and may be called from many threads. It may also be differentiated, mapped or jitted again, but
-    then packs the weights at every call, as `accelerate` does.
+    and may be called from many threads. It may also be jitted, mapped, differentiated or exported.
+
+    `run` gives what `fun` would have given when `prepare` was called, or raises a `ValueError`: if
+    a closure, a global or a plain object has changed when it meets a new shape, or if `fun` changes
+    state that it also reads, as dropout does in training.
 
     Args:
-      fun: a function or a callable model. Arrays that it holds or closes over count as weights.
+      fun: a function or a callable model. The arrays of a pytree, an NNX module or a Keras model
+        count as weights, also through a method or a `functools.partial`.
       weights: its first arguments. Later changes to them have no effect.
 
     Returns:
       `run`, for which `run(*args)` is `fun(*weights, *args)`. Numbers among `args` are traced,
-      while flags, strings and other objects are static.
+      while flags, strings and other objects without arrays are static. NNX objects among them
+      are changed as under `nnx.jit`.
 
     Examples:
       >>> import jax
@@ -129,10 +137,8 @@ def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     refusal = choice.device_refusal(leaves)
     if isinstance(fun, prepared.Prepared) and not refusal:
         program, _ = fun.program(*args, **kwargs)
-        if prepared.folds(program):
-            return explanation.Explanation(
-                [*explanation.rows(program.on_kernels(fun.copied_bytes), None)]
-            )
+        if program.can_pack:
+            return explanation.Explanation([*explanation.rows(program.on_kernels(), None)])
 
     shapes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
 
@@ -141,6 +147,8 @@ def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
         fun, args, kwargs = jax.tree.unflatten(tree, copies)
         return fun(*args, **kwargs)
 
-    jaxpr, *_ = editing.trace_results(call, shapes)
+    # The scope takes what a Keras model assigns to its variables, and drops it.
+    with libraries.keras().Scope() if libraries.has_keras() else contextlib.nullcontext():
+        jaxpr, *_ = editing.trace_results(call, shapes)
     flat = flattening.flattened(jaxpr) if refusal else rewrite(jaxpr)
     return explanation.Explanation([*explanation.rows(flat, refusal)])

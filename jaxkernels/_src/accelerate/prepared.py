@@ -1,59 +1,157 @@
 """A function with its weights bound, which has a program for each kind of arguments."""
 
-import collections
-import dataclasses
 import functools
+import itertools
 import threading
+import types
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import Jaxpr, get_opaque_trace_state
 
-from jaxkernels._src.accelerate import blocks, folding, snapshot
-from jaxkernels._src.accelerate.rewrite import layer_by_layer, rewrite
+from jaxkernels._src.accelerate import constants, libraries, tracing, watch
+from jaxkernels._src.accelerate.packed import Packer
+from jaxkernels._src.accelerate.rewrite import rewrite
 from jaxkernels._src.graph import deferred, editing
-from jaxkernels._src.native import primitive
 
-# The programs of so many shapes are kept.
-_MAX_PROGRAMS = 512
 _config: Any = jax.config  # Its options have no annotations.
+_ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct, jax.Ref, jax.core.Tracer)
 
 
 def _is_traced(leaf: Any) -> bool:
     """As by `jit`, except that a flag is not, so that the function can branch on it."""
-    is_number = isinstance(leaf, int | float | complex | np.generic) and not isinstance(leaf, bool)
-    return is_number or isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+    if isinstance(leaf, _ARRAYS):
+        return True
+    return isinstance(leaf, int | float | complex | np.generic) and not isinstance(leaf, bool | str)
 
 
-@dataclasses.dataclass
+def _static(leaf: Any) -> tuple[Any, type, Any]:
+    """An argument that is not traced, and what else tells it from an equal or an earlier one."""
+    if watch.is_scalar(leaf):
+        return leaf, type(leaf), None
+    name, contents = type(leaf).__name__, watch.Watch(leaf, every_attribute=True)
+    # A function may name a global table, which is then watched like any other.
+    if isinstance(leaf, types.FunctionType) and not leaf.__closure__:
+        contents.note_contents()
+    elif contents.has_arrays() or libraries.is_keras_layer(leaf):
+        raise TypeError(
+            f"`run` got a {name}, which holds arrays but is no pytree. Make it a pytree, as with "
+            "`jax.tree_util.register_dataclass`, or pass its arrays"
+        )
+    if not isinstance(leaf, Hashable):
+        raise TypeError(
+            f"`run` got a {name}, which is neither an array nor hashable. Make it a pytree, or "
+            "immutable, as with `dataclass(frozen=True)`"
+        )
+    return leaf, type(leaf), contents.fingerprint()
+
+
+class _Signature(NamedTuple):
+    """All of a call but its arrays, for which `leaves` has `None`."""
+
+    tree: Any
+    leaves: tuple[Any, ...]
+    has_nnx_objects: bool
+
+    def apply(self, function: Callable[..., Any], *arrays: Any) -> Any:
+        given = iter(arrays)
+        inputs = self.tree.unflatten(leaf[0] if leaf else next(given) for leaf in self.leaves)
+        if self.has_nnx_objects:
+            return libraries.nnx().inside(lambda args, kwargs: function(*args, **kwargs), inputs)
+        return function(*inputs[0], **inputs[1])
+
+
 class Program:
-    """The function as traced for some arguments. Its jaxpr takes `weights` ahead of them."""
+    """The function as traced for some arguments, and its compiled forms."""
 
-    name: str
-    jaxpr: Jaxpr
-    weights: list[Any]
-    rebuild: Callable[[Sequence[Any]], Any]
-    folded: Callable[..., Any] | None = None
+    def __init__(self, name: str, trace: tracing.Trace, packer: Packer) -> None:
+        self._name, self._packer = name, packer
+        self._jaxpr, self._weights, self.rebuild = trace
+        self._lock = threading.Lock()
+        self.folded: Callable[..., Any] | None = None
+        names = {eqn.primitive.name for eqn in self._jaxpr.eqns}
+        # Whether the program runs on one CPU device, with weights that are fixed arrays.
+        self.can_pack = (
+            jax.default_backend() == "cpu"
+            and names.isdisjoint({"shard_map", "sharding_constraint"})
+            and all(map(constants.is_on_host, self._weights))
+            and all(isinstance(v.aval, jax.core.ShapedArray) for v in self._jaxpr.invars)
+            and not jax.sharding.get_abstract_mesh().manual_axes
+        )
+
+    def on_kernels(self) -> Jaxpr:
+        return self._packer.on_kernels(self._jaxpr, len(self._weights))
+
+    def __call__(self, arrays: Sequence[Any], *, is_transformed: bool) -> Any:
+        # These find a fault by running one operation at a time, as the user wrote it.
+        if _config.jax_disable_jit or _config.jax_debug_nans or _config.jax_debug_infs:
+            return self._as_written(*self._weights, *arrays)
+        if self.can_pack and is_transformed:
+            return self._transformable(*arrays)
+        if self.can_pack and all(map(_is_here, arrays)):
+            return (self.folded or self._fold())(*arrays)
+        return self._unpacked(*self._weights, *arrays)
+
+    def _jit(self, function: Callable[..., Any]) -> Any:
+        function.__name__ = self._name
+        return jax.jit(function)
 
     @functools.cached_property
-    def general(self) -> Any:
-        """The form that can be transformed, and run on any device."""
-        jaxpr = self.jaxpr
-        return self.jit(
+    def _as_written(self) -> Any:
+        jaxpr = self._jaxpr
+        return self._jit(lambda *args: editing.evaluate(jaxpr, *args))
+
+    @functools.cached_property
+    def _unpacked(self) -> Any:
+        jaxpr = self._jaxpr
+        return self._jit(
             lambda *args: deferred.call(rewrite, lambda: editing.evaluate(jaxpr, *args))
         )
 
-    def jit(self, function: Callable[..., Any]) -> Any:
-        function.__name__ = self.name
-        return jax.jit(function)
+    @functools.cached_property
+    def _transformable(self) -> Any:
+        call = functools.partial(self._packer.call, self._jaxpr, self._weights)
+        return self._jit(lambda *args: call(*args))
 
-    def on_kernels(self, copied_bytes: int) -> Jaxpr:
-        arguments = self.jaxpr.invars[len(self.weights) :]
-        layers = layer_by_layer(self.jaxpr, arguments)
-        return blocks.joined(folding.with_packing(layers, arguments, copied_bytes))
+    def _fold(self) -> Callable[..., Any]:
+        with self._lock:
+            if self.folded is None:
+                values, rest = self._packer.fold(self._jaxpr, self._weights)
+                compiled = self._jit(lambda *args: editing.evaluate(rest, *args))
+                self.folded = functools.partial(compiled, *values)
+            return self.folded
+
+
+def _is_here(array: Any) -> bool:
+    return not isinstance(array, jax.Array) or array.devices() == {jax.devices("cpu")[0]}
+
+
+@jax.tree_util.register_static
+class _Token:
+    """A result without arrays, which `jit` keeps with its trace and returns from every call."""
+
+
+class _Programs:
+    """Makes a program whenever `jit` would trace, so that the key is `jit`'s own."""
+
+    def __init__(self, name: str, fun: Callable[..., Any], weights: tuple[Any, ...]) -> None:
+        self._name, self._tracer = name, tracing.Tracer(fun, weights)
+        self._packer = Packer(self._tracer.snapshot.copied_bytes)
+        self._context = jax.jit(lambda: _Token())
+        self._lock = threading.RLock()
+        # A program lives as long as `jit` remembers its token.
+        self.of_token: weakref.WeakKeyDictionary[_Token, Program] = weakref.WeakKeyDictionary()
+
+    def find_program(self, signature: _Signature, *arrays: Any) -> _Token:
+        static = [leaf[0] for leaf in signature.leaves if leaf]
+        call = tracing.Call(signature.apply, [*map(jax.typeof, arrays)], static)
+        with self._lock:
+            trace = self._tracer.trace(call, self._context.eval_shape())
+            self.of_token[token := _Token()] = Program(self._name, trace, self._packer)
+        return token
 
 
 class Prepared:
@@ -61,96 +159,73 @@ class Prepared:
 
     def __init__(self, fun: Callable[..., Any], weights: tuple[Any, ...]) -> None:
         self.__name__ = getattr(fun, "__name__", type(fun).__name__)
-        self._function = snapshot.bound(fun, weights)
-        # A NumPy array can be changed in place, so it has had to be copied.
-        leaves = jax.tree.leaves(weights)
-        self.copied_bytes = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, np.ndarray))
-        self._programs: collections.OrderedDict[Hashable, Program] = collections.OrderedDict()
-        self._folded: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
-        self._lock = threading.RLock()
+        self._programs = _Programs(self.__name__, fun, weights)
+        self._find = jax.jit(self._programs.find_program, static_argnums=0)
         with jax.core.eval_context():
             self._untransformed = get_opaque_trace_state()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        program, arrays = self.program(*args, **kwargs)
-        is_plain = get_opaque_trace_state() == self._untransformed and not _config.jax_disable_jit
-        if is_plain and all(snapshot.is_on_host(a) for a in arrays if isinstance(a, jax.Array)):
-            return program.rebuild((program.folded or self._fold(program))(*arrays))
-        return program.rebuild(program.general(*program.weights, *arrays))
+        if _has_nnx_objects(args, kwargs):
+            return libraries.nnx().outside(lambda inputs: self._run(inputs, True), (args, kwargs))
+        return self._run((args, kwargs), False)
 
-    def lower(self, *args: Any) -> jax.stages.Lowered:
-        """As a jitted function's. The packed weights become constants of the program."""
-        program, _ = self.program(*args)
-        with jax.core.eval_context():
-            folded = program.folded or self._fold(program)
-
-        def run(*args: Any) -> Any:
-            return program.rebuild(folded(*filter(_is_traced, jax.tree.leaves(args))))
-
-        lowered: jax.stages.Lowered = program.jit(run).lower(*args)
-        return lowered
+    def _run(self, inputs: Any, has_nnx_objects: bool) -> Any:
+        is_transformed = get_opaque_trace_state() != self._untransformed
+        program, arrays = self._program(inputs, has_nnx_objects, is_abstract=is_transformed)
+        return program.rebuild(program(arrays, is_transformed=is_transformed))
 
     def program(self, *args: Any, **kwargs: Any) -> tuple[Program, list[Any]]:
         """The program for these arguments, and those of their leaves that it takes."""
-        leaves, tree = jax.tree.flatten((args, kwargs))
-        arrays = [leaf for leaf in leaves if _is_traced(leaf)]
-        key: Any = (
-            tree,
-            *(jax.typeof(leaf) if _is_traced(leaf) else (type(leaf), leaf) for leaf in leaves),
-            _config.jax_enable_x64,
-            _config.jax_default_matmul_precision,
-        )
-        # Without the lock, so that a new shape does not hold up the calls of the others.
-        if program := self._programs.get(key):
-            return program, arrays
+        if has_nnx_objects := _has_nnx_objects(args, kwargs):
+            args, kwargs = libraries.nnx().as_pytrees((args, kwargs))
+        return self._program((args, kwargs), has_nnx_objects, is_abstract=True)
 
-        def call(*arrays: Any) -> Any:
-            given = iter(arrays)
-            args, kwargs = jax.tree.unflatten(
-                tree, [next(given) if _is_traced(x) else x for x in leaves]
-            )
-            # A weight that is returned must not be the caller's own array, or our copy of it.
-            return jax.tree.map(_computed, self._function()(*args, **kwargs))
+    def _program(
+        self, inputs: Any, has_nnx_objects: bool, *, is_abstract: bool
+    ) -> tuple[Program, list[Any]]:
+        leaves, tree = jax.tree.flatten(inputs)
+        static = tuple(None if _is_traced(leaf) else _static(leaf) for leaf in leaves)
+        arrays = [leaf for leaf, fixed in zip(leaves, static, strict=True) if not fixed]
+        signature = _Signature(tree, static, has_nnx_objects)
+        if is_abstract or _config.jax_disable_jit:
+            with jax.disable_jit(False):
+                token = self._find.eval_shape(signature, *arrays)
+        else:
+            # Running the empty program is the quickest way to ask `jit`'s cache.
+            token = self._find(signature, *arrays)
+        return self._programs.of_token[token], arrays
 
-        with self._lock:
-            if key not in self._programs:
-                jaxpr, constants, rebuild = editing.trace_results(call, *arrays)
-                weights = [np.asarray(c) if _is_viewable(c) else c for c in constants]
-                self._programs[key] = Program(self.__name__, jaxpr, weights, rebuild)
-                if len(self._programs) > _MAX_PROGRAMS:
-                    self._programs.popitem(last=False)
-            return self._programs[key], arrays
+    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """As a jitted function's. `jax.export` calls it."""
+        if _has_nnx_objects(args, kwargs):
+            program, _ = self.program(*args, **kwargs)
+            changed, _ = program.rebuild(itertools.repeat(None))
+            if changed:
+                raise TypeError(
+                    "a compiled executable cannot change the NNX objects passed to it: pass their "
+                    "state, from `nnx.split`, and return the new state"
+                )
 
-    def _fold(self, program: Program) -> Callable[..., Any]:
-        with self._lock:
-            if program.folded is None and folds(program):
-                whole, count = program.on_kernels(self.copied_bytes), len(program.weights)
-                primitive.compile_ahead(whole)
-                wanted, rest = folding.split(whole, whole.invars[count:])
-                weights = dict(zip(whole.invars, program.weights, strict=False))
-                values = folding.values(whole, wanted, weights, self._folded)
-                compiled = program.jit(lambda *args: editing.evaluate(rest, *args))
-                program.folded = functools.partial(compiled, *values)
-            elif program.folded is None:
-                program.folded = functools.partial(program.general, *program.weights)
-            return program.folded
+        def run(*args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs)
 
+        def is_static(argument: Any) -> bool:
+            return jax.tree_util.all_leaves([argument]) and not _is_traced(argument)
 
-def _computed(leaf: Any) -> Any:
-    is_constant = isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, jax.core.Tracer)
-    return jax.lax.optimization_barrier(leaf) if is_constant else leaf
+        run.__name__ = self.__name__
+        numbers = [number for number, argument in enumerate(args) if is_static(argument)]
+        names = [name for name, argument in kwargs.items() if is_static(argument)]
+        jitted = jax.jit(run, static_argnums=numbers, static_argnames=names)
+        return jitted.trace(*args, **kwargs)
 
-
-def _is_viewable(constant: Any) -> bool:
-    is_strong = isinstance(constant, jax.Array) and not jax.typeof(constant).weak_type
-    return is_strong and snapshot.is_on_host(constant)
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """As a jitted function's. The packed weights become constants of the program."""
+        lowered: jax.stages.Lowered = self.trace(*args, **kwargs).lower()
+        return lowered
 
 
-def folds(program: Program) -> bool:
-    """Whether the program runs on one CPU device, with weights that are fixed arrays."""
-    names = {eqn.primitive.name for eqn in program.jaxpr.eqns}
-    are_fixed = all(
-        isinstance(w, jax.Array | np.ndarray) and snapshot.is_on_host(w) for w in program.weights
-    )
-    is_whole = names.isdisjoint({"shard_map", "sharding_constraint"})
-    return are_fixed and is_whole and jax.default_backend() == "cpu"
+def _has_nnx_objects(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if not libraries.has_nnx():
+        return False
+    others = [value for value in (*args, *kwargs.values()) if not isinstance(value, _ARRAYS)]
+    return bool(others and libraries.nnx().objects(others))

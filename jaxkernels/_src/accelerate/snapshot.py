@@ -1,212 +1,173 @@
-"""Keeps a function's weights as they are now, whatever its caller later updates or donates."""
+"""A function and its weights, as they are when `prepare` is called.
+
+Pytrees and NNX objects are taken apart by their libraries, and each trace gets a new one around the
+kept arrays. Keras variables are kept too. All else stays the user's own object, and is watched.
+"""
 
 import collections
-import copy
+import contextlib
 import functools
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-# Gives a new copy of a value each time, around the same arrays.
-Snapshot = Callable[[], Any]
-# Through how many functions and plain objects, each holding the next, arrays are looked for.
-_DEPTH = 8
+from jaxkernels._src.accelerate import constants, libraries
+from jaxkernels._src.accelerate.watch import Watch, is_scalar
 
 
-def is_on_host(array: Any) -> bool:
-    """Whether NumPy can view `array` without a copy."""
-    if isinstance(array, jax.core.Tracer) or jnp.issubdtype(array.dtype, jax.dtypes.extended):
-        return False
-    return not isinstance(array, jax.Array) or array.devices() == {jax.devices("cpu")[0]}
+class Weight:
+    """One kept array."""
 
+    def __init__(self, array: Any, store: constants.Store, *, is_argument: bool) -> None:
+        self.kept = store.keep(array)
+        # As under `jit`, a function gets a JAX array for a NumPy array that is passed to it.
+        is_numpy = isinstance(array, np.ndarray)
+        self._stays = not isinstance(self.kept, np.ndarray) or (
+            is_numpy and not (is_argument and array.dtype.kind not in "OSUMm")
+        )
+        self.copied_bytes = array.nbytes if is_numpy and is_argument else 0
+        self._arrays = {} if is_numpy or self._stays else {array.dtype: array}
 
-def _of_array(array: Any) -> Snapshot:
-    if isinstance(array, np.ndarray):
-        kept: Any = array.copy()
-    elif isinstance(array, jax.core.Tracer) or jax.typeof(array).weak_type:
-        kept = array
-    elif is_on_host(array):
-        # A view keeps the memory from being freed or donated, and costs none of its own.
-        return functools.partial(_or_its_memory, array, np.asarray(array))
-    else:
-        with jax.core.eval_context():
-            kept = jnp.copy(array)
-    return lambda: kept
-
-
-def _or_its_memory(array: jax.Array, view: Any) -> Any:
-    with jax.core.eval_context():
-        return jax.device_put(view) if array.is_deleted() else array
-
-
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        yield from _global_names(constant) if isinstance(constant, types.CodeType) else ()
-
-
-def _is_ours(value: Any, caller: types.FunctionType) -> bool:
-    return not isinstance(value, types.FunctionType) or value.__globals__ is caller.__globals__
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether `value` is nothing but its attributes, so that a copy can stand in for it."""
-    kind: Any = type(value)
-    has_hooks = hasattr(kind, "__getattr__") or hasattr(kind, "__del__")
-    is_python = kind.__new__ is object.__new__ or kind is types.SimpleNamespace
-    if has_hooks or not is_python or not hasattr(value, "__dict__"):
-        return False
-    # A transformed function, such as that of `nnx.jit`, is known to its library by identity.
-    return "__wrapped__" not in vars(value)
-
-
-def _is_container(value: Any) -> bool:
-    """Those that are not left to JAX, which sorts keys and cannot follow a cycle."""
-    return type(value) in (list, dict, collections.defaultdict)
-
-
-class _Search:
-    """Finds the arrays that a value holds. Its snapshot is `None` if it holds none."""
-
-    def __init__(self, *, converts_numpy: bool) -> None:
-        self._converts_numpy = converts_numpy
-        # By `id`, with the value itself so that its `id` is not used again.
-        self._seen: dict[int, tuple[Any, Snapshot | None]] = {}
-        # A Keras layer cannot be copied, but its variables can be given other values for a call.
-        self.keras_variables: list[tuple[Any, Snapshot]] = []
-
-    def of(self, value: Any, depth: int = _DEPTH) -> Snapshot | None:
-        if id(value) not in self._seen and depth:
-            self._seen[id(value)] = value, None
-            self._seen[id(value)] = value, self._of_new(value, depth)
-        return self._seen.get(id(value), (value, None))[1]
-
-    def _of_new(self, value: Any, depth: int) -> Snapshot | None:
-        if isinstance(value, np.ndarray) and self._converts_numpy:
+    def value(self) -> Any:
+        if self._stays:
+            return self.kept
+        dtype = jax.dtypes.canonicalize_dtype(self.kept.dtype)
+        if dtype not in self._arrays or self._arrays[dtype].is_deleted():
             with jax.core.eval_context():
-                return _of_array(jnp.array(value))
-        if isinstance(value, jax.core.Tracer | np.ndarray):
-            return _of_array(value)
-        if isinstance(value, jax.Array):
-            return None if value.is_deleted() else _of_array(value)
-        if isinstance(value, types.FunctionType):
-            return self._of_function(value, depth - 1)
-        if isinstance(value, types.MethodType):
-            return self._made(types.MethodType, [value.__func__, value.__self__], depth)
-        if type(value) is functools.partial:
-            return self._made(_partial, [value.func, value.args, value.keywords], depth)
-        if _is_container(value):
-            return self._of_container(value, depth)
-        if hasattr(type(value), "stateless_call"):
-            if hasattr(value, "fit") and not value.built:
-                raise ValueError(
-                    f"the Keras model {value.name!r} has no weights yet: build it first"
-                )
-            self.keras_variables += [(v, _of_array(v.value)) for v in value.variables]
-            return None
-        tree: Any
-        leaves, tree = jax.tree.flatten(value, _is_container)
-        if len(leaves) != 1 or leaves[0] is not value:
-            return self._made(lambda *leaves: tree.unflatten(leaves), leaves, depth)
-        return self._of_object(value, depth - 1) if _is_plain(value) else None
+                self._arrays[dtype] = jax.device_put(self.kept)
+        return self._arrays[dtype]
 
-    def _made(self, make: Callable[..., Any], parts: list[Any], depth: int) -> Snapshot | None:
-        """The snapshot of `make(*parts)`."""
-        found = [self.of(part, depth) for part in parts]
-        if not any(found):
-            return None
-        each = [own or _constant(part) for own, part in zip(found, parts, strict=True)]
-        return lambda: make(*(part() for part in each))
 
-    def _of_container(self, value: Any, depth: int) -> Snapshot | None:
-        if isinstance(value, list):
-            return self._made(lambda *items: list(items), value, depth)
+class _Node(NamedTuple):
+    """A container that is made anew as `make(*parts)`."""
+
+    make: Callable[..., Any]
+    parts: list[Any]
+
+
+def _one_level(value: Any) -> tuple[Callable[..., Any], list[Any]] | None:
+    """How to make `value` from its parts, and those. `None` if it is no pytree."""
+    if isinstance(value, types.MethodType):
+        return types.MethodType, [value.__func__, value.__self__]
+    if type(value) is functools.partial:
+        return _partial, [value.func, value.args, value.keywords]
+    if type(value) is dict or type(value) is collections.defaultdict:
+        # JAX would sort the keys, which changes the order of a loop over layers.
         keys, empty = list(value), value.copy()
         empty.clear()
-        return self._made(
-            lambda *items: empty | dict(zip(keys, items, strict=True)), [*value.values()], depth
-        )
-
-    def _of_object(self, value: Any, depth: int) -> Snapshot | None:
-        if not (attributes := self.of(vars(value), depth)):
-            return None
-        empty = copy.copy(value)
-        if empty is value:
-            return None
-        vars(empty).clear()
-
-        def make() -> Any:
-            result = copy.copy(empty)
-            vars(result).update(attributes())
-            return result
-
-        return make
-
-    def _of_function(self, function: types.FunctionType, depth: int) -> Snapshot | None:
-        code, cells, scope = function.__code__, function.__closure__ or (), function.__globals__
-        # A function of another module has its weights passed in.
-        names = [n for n in _global_names(code) if n in scope and _is_ours(scope[n], function)]
-        of_globals = {name: found for name in names if (found := self.of(scope[name], depth))}
-        of_cells = [self.of(c.cell_contents, depth) if _is_filled(c) else None for c in cells]
-        defaults = function.__defaults__, function.__kwdefaults__
-        of_defaults = self.of(defaults, depth)
-        if not (any(of_cells) or of_globals or of_defaults):
-            return None
-        get_defaults = of_defaults or _constant(defaults)
-        each = [
-            _in_cell(new) if new else _constant(old)
-            for new, old in zip(of_cells, cells, strict=True)
-        ]
-
-        def make() -> types.FunctionType:
-            changed = {name: value() for name, value in of_globals.items()}
-            closure = tuple(cell() for cell in each)
-            result = types.FunctionType(
-                code, scope | changed if changed else scope, closure=closure
-            )
-            result.__defaults__, result.__kwdefaults__ = get_defaults()
-            return result
-
-        return make
-
-
-def _constant(value: Any) -> Snapshot:
-    return lambda: value
-
-
-def _in_cell(snapshot: Snapshot) -> Snapshot:
-    return lambda: types.CellType(snapshot())
-
-
-def _is_filled(cell: types.CellType) -> bool:
-    return cell != types.CellType()
+        return (lambda *items: empty | dict(zip(keys, items, strict=True))), [*value.values()]
+    visits = iter([False])
+    tree: Any
+    parts, tree = jax.tree.flatten(value, lambda _: next(visits, True))
+    return None if tree.node_data() is None else ((lambda *parts: tree.unflatten(parts)), parts)
 
 
 def _partial(function: Any, args: Any, keywords: Any) -> Any:
     return functools.partial(function, *args, **keywords)
 
 
-def _with_keras_values(function: Any, values: Any, /, *args: Any, **kwargs: Any) -> Any:
-    # Keras is no dependency, but whoever has one of its layers has imported it.
-    import keras  # type: ignore[import-untyped]
+class _Parts:
+    """`fun` and `weights` taken apart, except for the objects whose `id` is in `left`."""
 
-    with keras.StatelessScope([(variable, value()) for variable, value in values]):
-        return function(*args, **kwargs)
+    def __init__(
+        self, fun: Any, weights: tuple[Any, ...], store: constants.Store, left: Container[int]
+    ) -> None:
+        self._store, self._left = store, left
+        self._recipes: dict[int, Any] = {}
+        self.originals: list[Any] = []
+        self._modules: list[Any] = []
+        parts = [self._recipe(weights, True), self._recipe(fun, False)]
+        self._root = _Node(lambda weights, fun: functools.partial(fun, *weights), parts)
+        self._merge, self._state = None, []
+        if self._modules:
+            self._merge, leaves, inside = libraries.nnx().taken_apart(self._modules)
+            self._state = [self._recipe(leaf, False) for leaf in leaves]
+            self.originals += inside
+        self.weights = [r for r in self._recipes.values() if isinstance(r, Weight)]
+
+    def _recipe(self, value: Any, is_argument: bool) -> Any:
+        if is_scalar(value) or id(value) in self._recipes:
+            return self._recipes.get(id(value), value)
+        # A container that holds itself finds the original here.
+        recipe = self._recipes[id(value)] = value
+        self.originals.append(value)
+        if isinstance(value, jax.Array | np.ndarray | jax.Ref):
+            if isinstance(value, jax.core.Tracer | np.ndarray | jax.Ref) or not value.is_deleted():
+                recipe = Weight(value, self._store, is_argument=is_argument)
+        elif id(value) in self._left or libraries.is_keras_layer(value):
+            pass
+        elif libraries.is_nnx_object(value):
+            self._modules.append(value)
+        elif found := _one_level(value):
+            recipe = _Node(found[0], [self._recipe(part, is_argument) for part in found[1]])
+        self._recipes[id(value)] = recipe
+        return recipe
+
+    def bound(self, arrays: Mapping[Weight, Any]) -> Any:
+        """`functools.partial(fun, *weights)`. What was held twice is made once."""
+        made = {id(weight): array for weight, array in arrays.items()}
+
+        def make(recipe: Any) -> Any:
+            if isinstance(recipe, _Node) and id(recipe) not in made:
+                made[id(recipe)] = recipe.make(*map(make, recipe.parts))
+            return made.get(id(recipe), recipe)
+
+        if self._merge:
+            modules = self._merge([*map(make, self._state)])
+            made.update(zip(map(id, self._modules), modules, strict=True))
+        return make(self._root)
 
 
-def bound(fun: Any, weights: tuple[Any, ...]) -> Snapshot:
-    """`functools.partial(fun, *weights)`, with the arrays that `weights` and `fun` hold now."""
-    in_fun, in_weights = _Search(converts_numpy=False), _Search(converts_numpy=True)
-    get_fun = in_fun.of(fun) or _constant(fun)
-    get_weights = in_weights.of(weights) or _constant(weights)
-    values = [*in_fun.keras_variables, *in_weights.keras_variables]
+class Snapshot:
+    def __init__(self, fun: Any, weights: tuple[Any, ...], store: constants.Store) -> None:
+        self.home = getattr(getattr(fun, "func", fun), "__module__", None) or ""
+        left: set[int] = set()
+        while True:
+            self._parts = _Parts(fun, weights, store, left)
+            with jax.core.eval_context():
+                copy = self._parts.bound({w: w.kept for w in self._parts.weights})
+            self.watch = Watch(copy, self.home)
+            # A hook may write to a dictionary through its closure that the model reads through an
+            # argument. So a container that is also reached in such a way is not made anew.
+            shared = {
+                id(value)
+                for value in self._parts.originals
+                if value in self.watch and not isinstance(value, tuple | types.MethodType)
+            }
+            if shared <= left:
+                break
+            left |= shared
+        self.watch.note_contents()
+        self._keras = [
+            (variable, Weight(variable.value, store, is_argument=False))
+            for variable in self._keras_variables()
+        ]
+        self.weights = [*self._parts.weights, *(weight for _, weight in self._keras)]
+        self.copied_bytes = sum(weight.copied_bytes for weight in self.weights)
 
-    def make() -> Any:
-        whole = functools.partial(get_fun(), *get_weights())
-        return functools.partial(_with_keras_values, whole, values) if values else whole
+    def _keras_variables(self) -> list[Any]:
+        return libraries.keras().variables(self.watch) if libraries.has_keras() else []
 
-    return make
+    @contextlib.contextmanager
+    def opened(
+        self, arrays: Mapping[Weight, Any], assigned: dict[Weight, Any]
+    ) -> Iterator[Callable[..., Any]]:
+        """The function with `arrays` for its weights. Keras's assignments go to `assigned`."""
+        bound = self._parts.bound(arrays)
+        if not libraries.has_keras():
+            yield bound
+            return
+        weights = {id(variable): weight for variable, weight in self._keras}
+        values = [(variable, arrays[weight]) for variable, weight in self._keras]
+        with libraries.keras().Scope(values, initialize_variables=False) as scope:
+            yield bound
+        variables = *self._keras_variables(), *(variable for variable, _ in scope.updates.values())
+        if unknown := [variable.path for variable in variables if id(variable) not in weights]:
+            raise ValueError(
+                f"prepare did not find the Keras variable {unknown[0]!r}: build its layer first, "
+                "and pass it in `weights`"
+            )
+        assigned.update((weights[id(variable)], new) for variable, new in scope.updates.values())

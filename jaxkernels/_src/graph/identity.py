@@ -34,7 +34,8 @@ class Identity:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identity) and self._parts == other._parts
+        # A weak dictionary may compare keys at exit, when this module's names are gone.
+        return isinstance(other, type(self)) and self._parts == other._parts
 
 
 def of(jaxpr: Jaxpr) -> Identity:
@@ -51,7 +52,7 @@ class SameObject:
         return id(self._value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, SameObject) and self._value is other._value
+        return isinstance(other, type(self)) and self._value is other._value
 
 
 def _of_constant(value: Any) -> Hashable:
