@@ -160,7 +160,7 @@ class PrepareTest(support.TestCase):
             return model(params, x)
 
         def masked(params, x):
-            return model(params, x) * jax.random.bernoulli(jax.random.key(0), shape=x.shape)
+            return model(params, x) * jax.random.uniform(jax.random.key(0), x.shape)
 
         for function in noisy, masked:
             run = jk.prepare(function, params := _params())

@@ -203,8 +203,6 @@ class LinenTest(parameterized.TestCase):
         for mode in "dropout", "norm":
             variables = kind().init(key := jax.random.key(0), _X)
             model = kind().bind(variables, rngs={"dropout": key}, mutable="batch_stats")
-            if mode == "dropout" and np.array_equal(*(model(_X, dropout=True) for _ in range(2))):
-                continue  # Linen itself repeats the mask of a compact module.
             with self.assertRaisesRegex(ValueError, _PASS_TO_RUN):
                 jk.prepare(model)(_X, **{mode: True})
 
