@@ -89,6 +89,39 @@ class ImportTest(native_process.TestCase):
         """)
 
 
+_SECOND_IMPORTS = {
+    "reloaded": """
+        import importlib
+        # Python lists a module after those that it imports.
+        for name in [name for name in sys.modules if name.startswith("jaxkernels")]:
+            importlib.reload(sys.modules[name])
+    """,
+    "forgotten": """
+        import gc
+        for name in [name for name in sys.modules if name.startswith("jaxkernels")]:
+            del sys.modules[name]
+        import jaxkernels as jk
+        gc.collect()
+    """,
+}
+
+
+class SecondImportTest(native_process.TestCase):
+    @parameterized.parameters(*_SECOND_IMPORTS)
+    def test_before_and_after_the_backend_and_the_first_kernel(self, way):
+        again = _SECOND_IMPORTS[way]
+        first_kernel = "before = store(layer, weight, x)"
+        new_kernels = """
+            fused = jax.jit(jk.accelerate(lambda x: jax.nn.relu(layer(weight[..., :24], x))))
+            assert is_native(fused, x)
+            np.testing.assert_allclose(fused(x), expected[..., :24].clip(0), atol=1e-2)
+            for program in (before, load()):
+                np.testing.assert_allclose(program(weight, x), expected, atol=1e-2)
+        """
+        start = "warnings.simplefilter('error'); jax.devices()"
+        self.run_script(again, start, again, first_kernel, again, _RUNS, new_kernels)
+
+
 class HeaderTest(parameterized.TestCase):
     def version(self, pattern, replacement):
         text = pathlib.Path(jax.ffi.include_dir(), _HEADER).read_text("utf-8")
@@ -164,17 +197,20 @@ class StoredProgramTest(native_process.TestCase):
         output = " ".join(self.run_script(script, before_import=without, MISSING="fma"))
         self.assertIn("compiled for a processor with fma, which this one lacks", output)
 
+    @parameterized.parameters(
+        ("stored_call.json", "jaxkernels_native", (2, 9, 9, 8)),
+        ("stored_call_with_claims.json", "jaxkernels_native_v2", (4, 48, 48, 8)),
+    )
     @absltest.skipUnless(system.MACHINE == "x86_64", "Needs Linux on x86-64.")
-    def test_a_call_that_the_first_version_stored_still_runs(self):
-        path = pathlib.Path(__file__).parents[1] / "golden/stored_call.json"
-        stored = json.loads(path.read_text())
+    def test_a_call_that_a_release_stored_still_runs(self, file, name, shape):
+        stored = json.loads((pathlib.Path(__file__).parents[1] / "golden" / file).read_text())
         attributes = {
             name: np.int64(value) if isinstance(value, int) else value
             for name, value in stored["attributes"].items()
         }
-        x, weight = support.random((2, 9, 9, 8)), support.random((3, 3, 8, 8), seed=1)
+        x, weight = support.random(shape), support.random((3, 3, 8, 8), seed=1)
         results = [x, *(np.empty(size, np.uint8) for size in stored["scratch"])]
-        call = jax.ffi.ffi_call("jaxkernels_native", results)
+        call = jax.ffi.ffi_call(name, results)
         cpu = jax.devices("cpu")[0]
         with jax.default_device(cpu):
             compiled = jax.jit(lambda *xs: call(*xs, **attributes)[0]).lower(x, weight).compile()

@@ -5,6 +5,7 @@ import functools
 import re
 import shutil
 import subprocess
+import types
 from typing import NamedTuple
 from unittest import mock
 
@@ -12,7 +13,7 @@ import forms
 import jax
 from llvmlite import binding
 
-from jaxkernels._src.native import compiler, launch, loader, system, target
+from jaxkernels._src.native import compiler, entry, launch, loader, runtime, system, target
 
 # With the suffix of Debian's llvm-22, or from conda-forge's llvm-tools.
 MCA, OBJDUMP = (
@@ -20,6 +21,8 @@ MCA, OBJDUMP = (
 )
 NEON = target.Target(lanes=4, registers=32, threads=4)
 _ITERATIONS = 200
+# For the instruction with which a kernel waits.
+_ARM = types.SimpleNamespace(**vars(system) | {"IS_ARM": True})
 
 
 class Loop(NamedTuple):
@@ -68,8 +71,10 @@ def compiling_for(triple):
 
 def sources(function, *arrays):
     """The IR of each kernel that `function` would run on an Arm processor."""
+    entry.obstacle()  # Loads the handler, which must be written for this processor.
     with (
         forms.planned_for(NEON),
+        mock.patch.object(runtime, "system", _ARM),
         mock.patch.object(launch, "_prepare", launch._prepare.__wrapped__),
         mock.patch.object(loader, "build", return_value={}) as build,
     ):

@@ -64,8 +64,8 @@ PLATFORM = {
     "backends/native_conv_test.py": 3,
     "backends/native_photos_test.py": 1,
     "backends/native_process_test.py": ALL,
+    "backends/native_system_test.py": ALL,
     "backends/native_test.py": ALL,
-    "backends/native_trial_test.py": ALL,
     "backends/winograd_test.py": 1,
     "contracts/property_test.py::NativeTest": ALL,
     "ops/conv_activation_test.py": 2,
@@ -75,9 +75,10 @@ SMOKE = {
     "accelerate/drawn_programs_test.py": 1,
     "backends/native_cache_test.py::CacheTest::test_a_damaged_entry": ALL,
     "backends/native_process_test.py::ExitTest::test_with_kernels_in_flight": 1,
+    "backends/native_system_test.py::MachOTest": ALL,
+    "backends/native_system_test.py::WaitingTest": ALL,
     "backends/native_test.py::ThisProcessorTest": ALL,
     "backends/native_test.py::WritingTest::test_a_large_stack_frame": ALL,
-    "backends/native_trial_test.py::MachOTest": ALL,
 }
 CHECKS = {"quick": QUICK, "platform": PLATFORM, "smoke": SMOKE}
 LEFT_OUT = (

@@ -14,6 +14,7 @@ import ctypes
 import functools
 import sys
 import threading
+import types
 from ctypes import c_int64, c_void_p
 from typing import Any
 
@@ -29,10 +30,18 @@ NAME = _NAMES[-1]
 
 _INTEGER_ATTRIBUTES = ("key", "tasks", "workers")
 
-_lock = threading.RLock()
-_destination = for_good(c_void_p())
 _site_type = for_good(c_int64(runtime.SITE_TYPE))
-_types_known_to_xla: list[Any] = for_good([])
+# XLA takes each name once in a process, and a reloader may import this module again. So what XLA
+# has been given is kept on `sys`, where the next import finds it.
+_process = vars(sys).setdefault(
+    "_jaxkernels_entry",
+    types.SimpleNamespace(
+        lock=threading.RLock(),
+        destination=for_good(c_void_p()),
+        has_jump=False,
+        has_site_type=False,
+    ),
+)
 
 
 def _ask_xla(frame: Any, function: str, structure: Any, **fields: Any) -> int | None:
@@ -59,8 +68,8 @@ def _attributes(attrs: Any) -> dict[str, Any]:
 
 
 def _register_site_type(frame: Any) -> int | None:
-    with _lock:
-        if _types_known_to_xla:
+    with _process.lock:
+        if _process.has_site_type:
             return None
         name = ctypes.create_string_buffer(NAME.encode())
         info = abi.TypeInfo(ctypes.sizeof(abi.TypeInfo), deleter=_handler().address(runtime.DROP))
@@ -73,7 +82,8 @@ def _register_site_type(frame: Any) -> int | None:
             type_info=ctypes.addressof(info),
         )
         if not error:
-            _types_known_to_xla.append((name, info))
+            for_good((name, info))
+            _process.has_site_type = True
         return error
 
 
@@ -126,21 +136,11 @@ def _handler() -> compiler.Library:
     return for_good(compiler.Library(loader.unpack(_handler_code())))
 
 
-@cache.remembered
-def _pass_trial(executable: str, jax_version: str) -> bool:
-    """Runs `_trial.py` in a child process. The arguments are only the cache's key."""
-    if failure := system.failure_in_child("-P", "-m", "jaxkernels._trial"):
-        raise RuntimeError(f"a trial kernel failed in a child process: {failure}")
-    return True
-
-
 @functools.cache
 def _install_handler() -> str | None:
     try:
         compiler.check()
-        if system.NEEDS_TRIAL:
-            _pass_trial(sys.executable, jax.__version__)
-        _destination.value = _handler().address(runtime.HANDLER)
+        _process.destination.value = _handler().address(runtime.HANDLER)
     except Exception as error:  # There is no telling how another llvmlite fails.
         return f"llvmlite cannot run them here: {error}"
     return None
@@ -148,26 +148,26 @@ def _install_handler() -> str | None:
 
 def obstacle() -> str | None:
     """Why this process can run no kernel. If it can, the compiled handler is now in place."""
-    with _lock:
+    with _process.lock:
         return _obstacle_on_import or _install_handler()
 
 
 def _register_jump() -> str | None:
     """Returns why it could not. A handler that XLA rejects would stop all of JAX on the CPU."""
+    if _process.has_jump:
+        return None
     if not system.HAS_KERNELS:
         return f"there are no kernels for a {system.MACHINE} processor"
     if not abi.version():
         return "the foreign function interface of this jaxlib is not one that jaxkernels knows"
-    # XLA takes the jump as soon as its backend starts, so this trial cannot wait for a kernel.
-    if system.NEEDS_TRIAL and (failure := system.failure_in_child("-P", "-S", system.__file__)):
-        return f"a trial of generated code failed in a child process: {failure}"
-    if not (address := system.jump_through(_destination)):
+    if not (address := system.jump_through(_process.destination)):
         return "this process may not make memory executable"
-    _destination.value = ctypes.cast(for_good(abi.Handler(_handle)), c_void_p).value
+    _process.destination.value = ctypes.cast(for_good(abi.Handler(_handle)), c_void_p).value
     handler = jax.ffi.pycapsule(abi.Handler(address))
     for name in _NAMES:
         stages = {"instantiate": handler, "execute": handler}
         jax.ffi.register_ffi_target(name, stages, platform="cpu")
+    _process.has_jump = True
     return None
 
 

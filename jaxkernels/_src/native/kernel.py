@@ -18,7 +18,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jaxkernels._src.native import ir, refs, runtime, system, values
-from jaxkernels._src.native.control import ceil_div, finish, repeat_while, when
+from jaxkernels._src.native.control import ceil_div, finish, when
 from jaxkernels._src.native.ir import I32, I64, POINTER
 from jaxkernels._src.native.parameters import Parameters
 from jaxkernels._src.native.refs import CACHE_LINE, Ref
@@ -110,8 +110,7 @@ def parallel(count: int) -> Iterator[Index]:
     first, state.tasks, state.stage_bytes = number(state.tasks), state.tasks + count, 0
     is_ours = values.within(state.task - first, number(count))
     with when(is_ours), contextlib.ExitStack() as conditions:
-        for _ in repeat_while(lambda: runtime.acquire(state.done) < state.earlier + first):
-            runtime.yield_thread()
+        runtime.wait_for(state.done, state.earlier + first)
         for condition in state.conditions:
             conditions.enter_context(when(condition()))
         shares = min(state.target.threads, runtime.MAX_SHARES)
@@ -272,17 +271,16 @@ def write(
 
 
 def _ask_for_huge_pages(pointer: Value, size: Index) -> None:
-    """For a buffer that the kernel writes. NumPy asks the same for its large arrays.
+    """For those that lie wholly inside a buffer that the kernel writes. What is around is not ours.
 
     glibc maps a program's temporaries anew for each run once they pass 32 MiB. Faulting them in
     took fifteen times as long in small pages, and a third of a training step.
     """
-    is_large = size >= _HUGE_PAGE // 4
-    if not system.HAS_HUGE_PAGES or is_large is False:
+    if not system.HAS_HUGE_PAGES or (size < _HUGE_PAGE) is True:
         return
-    with when(is_large):
-        start = pointer.cast("ptrtoint", I64)
-        first, end = (address & -_HUGE_PAGE for address in (start, start + (size + _HUGE_PAGE - 1)))
+    start = pointer.cast("ptrtoint", I64)
+    first, end = (address & -_HUGE_PAGE for address in (start + (_HUGE_PAGE - 1), start + size))
+    with when(first < end):
         advice = values.constant(I32, _MADV_HUGEPAGE)
         values.call("madvise", I32, first.cast("inttoptr", POINTER), end - first, advice)
 

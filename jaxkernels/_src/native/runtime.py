@@ -9,7 +9,15 @@ from ctypes import c_int64
 from typing import Any
 
 from jaxkernels._src.native import abi, ir, system, values
-from jaxkernels._src.native.control import Variable, ceil_div, finish, loop, repeat_while, when
+from jaxkernels._src.native.control import (
+    Variable,
+    ceil_div,
+    either,
+    finish,
+    loop,
+    repeat_while,
+    when,
+)
 from jaxkernels._src.native.ir import I32, I64, POINTER, VOID
 from jaxkernels._src.native.values import Index, Value, index
 
@@ -20,6 +28,9 @@ HANDLER, DROP, PYTHON = "handler", "drop", "jaxkernels_python_handler"
 # Under this number, XLA knows a `Site`.
 SITE_TYPE = int.from_bytes(b"jaxkerns")
 _WORD = 8
+# Most waits end within microseconds, so a thread checks this often before it gives up its core.
+_SPINS = 256
+_WHOLE_SYSTEM = 15  # The only scope that Arm's instruction barrier has.
 # A call's counters for `claim`: for so many stages, one for each share of their tasks.
 CLAIMING_STAGES, MAX_SHARES = 8, 16
 
@@ -44,9 +55,17 @@ class _Job(ctypes.Structure):
     )
 
 
-def acquire(pointer: Value) -> Value:
-    """Reads a counter, and with it all that was written before it was last increased."""
-    return _run(f"load atomic i64, {pointer} acquire, align {_WORD}")
+def wait_for(counter: Value, least: Index) -> None:
+    """Waits until `counter` reaches `least`. All that was written before is then visible."""
+    spins = Variable(0)
+    for _ in repeat_while(lambda: _run(f"load atomic i64, {counter} acquire, align 8") < least):
+        for is_early in either(spins.value < _SPINS):
+            if is_early:
+                _pause()
+            else:
+                arguments = (values.constant(I32, value) for value in system.YIELD_ARGUMENTS)
+                values.call(system.YIELD_THREAD, I32, *arguments)
+        spins.value += 1
 
 
 def claim(done: Value, stage: int, count: int, worker: Value, shares: int) -> Value:
@@ -65,8 +84,12 @@ def claim(done: Value, stage: int, count: int, worker: Value, shares: int) -> Va
     return task.value
 
 
-def yield_thread() -> None:
-    values.call(system.YIELD_THREAD, I32)
+def _pause() -> None:
+    """Idles for some tens of cycles. Arm's own hint does nothing on most cores, so a barrier does."""
+    if system.IS_ARM:
+        values.call("llvm.aarch64.isb", VOID, values.constant(I32, _WHOLE_SYSTEM))
+    else:
+        values.call("llvm.x86.sse2.pause", VOID)
 
 
 def _run(instruction: str, result: str = I64) -> Value:
@@ -234,8 +257,7 @@ def source() -> str:
         job = _new_job(frame, site)
         _start_helpers(frame, site, job)
         _work(job)
-        for _ in repeat_while(lambda: acquire(_pointer(job, _Job.done)) < _read(job, _Job.tasks)):
-            yield_thread()
+        wait_for(_pointer(job, _Job.done), _read(job, _Job.tasks))
         failed = _read(job, _Job.failed)
         _release(job)
         with when(failed > 0):

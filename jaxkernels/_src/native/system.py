@@ -1,15 +1,10 @@
-"""All that differs between operating systems.
-
-It needs only the standard library, so a child process can run it as a script in a moment.
-"""
+"""All that differs between operating systems."""
 
 import ctypes
 import mmap
 import os
-import pathlib
 import platform
 import struct
-import subprocess
 import sys
 import sysconfig
 from ctypes import c_size_t, c_void_p
@@ -25,16 +20,18 @@ IS_TESTED = (sys.platform, MACHINE) in (
     ("win32", "win-amd64"),
     ("darwin", "arm64"),
 )
-# macOS may kill a process for running generated code, so a child process goes first.
-NEEDS_TRIAL = sys.platform == "darwin"
 HAS_HUGE_PAGES = sys.platform == "linux"
-YIELD_THREAD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+# The function that offers the core to another thread, and its arguments. On macOS, `sched_yield`
+# would also drop the caller to the lowest priority. The zeros are no thread, option or timeout.
+YIELD_THREAD, YIELD_ARGUMENTS = {
+    "win32": ("SwitchToThread", ()),
+    "darwin": ("thread_switch", (0, 0, 0)),
+}.get(sys.platform, ("sched_yield", ()))
 
 # Each jumps through the pointer whose address follows it, and spoils only a scratch register.
 _X86_JUMP = bytes.fromhex("488b0502000000 ff20")  # mov rax, [rip + 2]; jmp [rax]
 # ldr x16, #16; ldr x16, [x16]; br x16; nop
 _ARM_JUMP = struct.pack("<4I", 0x58000090, 0xF9400210, 0xD61F0200, 0xD503201F)
-PASSED, _TRIAL_SECONDS = "jaxkernels: the trial passed", 300
 
 if sys.platform == "win32":
     _kernel32 = ctypes.WinDLL("kernel32")
@@ -97,34 +94,3 @@ def jump_through(pointer: c_void_p) -> int | None:
     """
     jump = _ARM_JUMP if IS_ARM else _X86_JUMP
     return _executable(jump + struct.pack("P", ctypes.addressof(pointer)))
-
-
-def failure_in_child(*arguments: str) -> str | None:
-    """Runs this Python with `arguments`, on the CPU and with our modules. Says how it failed."""
-    # In a frozen or embedding application, the executable would start that application again.
-    name = pathlib.Path(sys.executable or "").name.lower()
-    if hasattr(sys, "frozen") or "python" not in name:
-        return "this application has no Python executable to try it in"
-    package = pathlib.Path(__file__).parents[3]
-    paths = os.pathsep.join(str(path or os.curdir) for path in (*sys.path, package))
-    try:
-        child = subprocess.run(
-            [sys.executable, *arguments],
-            env=os.environ | {"PYTHONPATH": paths, "JAX_PLATFORMS": "cpu"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_TRIAL_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return str(error)
-    # Not the exit status, which reads as 0 in a process that ignores SIGCHLD.
-    if PASSED in child.stdout.decode(errors="replace"):
-        return None
-    last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    return f"it ended with status {child.returncode} {last_words}".strip()
-
-
-if __name__ == "__main__":
-    _callback = ctypes.CFUNCTYPE(None)(lambda: print(PASSED))
-    _pointer = ctypes.cast(_callback, c_void_p)
-    ctypes.CFUNCTYPE(None)(jump_through(_pointer) or sys.exit("executable memory is denied"))()
