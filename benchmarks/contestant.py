@@ -53,17 +53,20 @@ class Contestant:
 
 
 def check_agreement(
-    field: Sequence[Contestant], allowed: Callable[[str], float]
+    field: Sequence[Contestant],
+    allowed: Callable[[str], float],
+    floor: Callable[[str, dict[str, Any]], float] = lambda name, results: 0,
 ) -> dict[str, float]:
     """Each contestant's distance from the first. A race between different results would be void.
 
-    Runs each contestant once. `allowed` gives the limit for a result, from its name.
+    Runs each contestant once. `allowed` gives the limit for a result, from its name. That is a
+    share of the result's mean magnitude, or of its `floor` among the first's results if larger.
     """
     ours = field[0].results(field[0].run())
     distances = {}
     for entry in field[1:]:
         theirs = entry.results(entry.run())
-        found = {key: _distance(theirs[key], ours[key]) for key in ours}
+        found = {key: _distance(theirs[key], ours[key], floor(key, ours)) for key in ours}
         for key, distance in found.items():
             if not distance <= allowed(key):
                 raise AssertionError(f"{entry.name}'s {key} differs from ours by {distance:.1e}")
@@ -71,9 +74,14 @@ def check_agreement(
     return distances
 
 
-def _distance(theirs: Any, ours: Any) -> float:
+def _distance(theirs: Any, ours: Any, floor: float) -> float:
     """In norm, because a rounding may move a sample across a pixel, and its gradient with it."""
     theirs, ours = (np.asarray(array, np.float32) for array in (theirs, ours))
     if theirs.shape != ours.shape:
         return math.inf
-    return float(np.abs(theirs - ours).sum(dtype=np.float64) / np.abs(ours).sum(dtype=np.float64))
+    difference, scale = magnitude(theirs - ours), max(magnitude(ours), floor)
+    return difference and (difference / scale if scale else math.inf)
+
+
+def magnitude(array: Any) -> float:
+    return float(np.abs(array).mean(dtype=np.float64))

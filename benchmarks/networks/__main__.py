@@ -13,7 +13,7 @@ from absl import app, flags
 
 import jaxkernels as jk
 from benchmarks import report, timing
-from benchmarks.contestant import Contestant, check_agreement
+from benchmarks.contestant import Contestant
 from benchmarks.networks import table, workloads
 
 _ENGINES = ("onnxruntime", "openvino")
@@ -23,6 +23,7 @@ flags.DEFINE_multi_enum("suite", ["headline"], list(workloads.SUITES), "May be r
 flags.DEFINE_string("only", "", f"An expression to find in: {', '.join(workloads.NETWORKS)}.")
 flags.DEFINE_multi_enum("mode", ["forward"], ["forward", "train"], "May be repeated.")
 flags.DEFINE_multi_integer("batch", [1, 8], "Of inference; may be repeated.", lower_bound=1)
+flags.DEFINE_integer("size", None, "Of each axis of an image, in place of the network's own.", 32)
 flags.DEFINE_list("rivals", list(_RIVALS), "Besides plain JAX. Only pytorch trains.")
 flags.DEFINE_bool("plain_jax", True, "Race plain JAX too, which takes minutes on some networks.")
 flags.adopt_module_key_flags(timing)
@@ -75,7 +76,9 @@ def _jax_contestant(
 
 def _race(name: str, mode: str, batch: int, versions: dict[str, str]) -> dict[str, Any]:
     train = mode == "train"
-    apply, params, x = workload = workloads.load(name, batch, train=train)
+    *extents, channels = workloads.NETWORKS[name].example_shape
+    shape = (*(FLAGS.size or extent for extent in extents), channels)
+    apply, params, x = workload = workloads.load(name, batch, train=train, example_shape=shape)
     labels = workloads.labels(workload) if train else None
 
     def results(out: Any) -> dict[str, Any]:
@@ -96,7 +99,7 @@ def _race(name: str, mode: str, batch: int, versions: dict[str, str]) -> dict[st
         "workload": name,
         "mode": mode,
         "input": x.shape,
-        "distance": check_agreement(field, workloads.tolerance),
+        "distance": workloads.check_agreement(field),
         "ms": timing.fastest({entry.name: entry.run for entry in field}),
         "compile_s": compile_seconds,
         "temporary_bytes": {entry.name: size for entry, size in in_jax},

@@ -5,13 +5,14 @@ apply, params, x = workloads.load("ResNet-50")
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks import contestant
 from benchmarks.networks import architectures
 from benchmarks.networks.layers import Layers, Shape, Weights
 
@@ -101,22 +102,31 @@ def training_step(apply: Apply) -> Callable[[Params, jax.Array, jax.Array], Any]
 
 
 def training_results(loss: Any, gradients: list[dict[str, Any]]) -> dict[str, Any]:
-    """What contestants must agree on.
-
-    The vectors count as one, since the gradient of a bias before a norm is nothing but rounding.
-    """
-    arrays = {
+    """What contestants must agree on."""
+    return {"loss": loss} | {
         f"{kind} of layer {number}": np.asarray(layer[kind])
         for number, layer in enumerate(gradients)
         for kind in sorted(layer)
     }
-    vectors = [arrays.pop(name) for name in list(arrays) if arrays[name].ndim == 1]
-    return {"loss": loss, "vectors": np.concatenate(vectors), **arrays}
 
 
-def tolerance(result: str) -> float:
+def check_agreement(field: Sequence[contestant.Contestant]) -> dict[str, float]:
+    return contestant.check_agreement(field, _tolerance, _floor)
+
+
+def _tolerance(result: str) -> float:
     """A rounding can flip a ReLU or a maximum, which moves the gradients but not the loss.
 
     Through ResNet-50's batch statistics, that alone moves a gradient by several percent.
     """
     return 1e-3 if result in ("y", "loss") else 0.15
+
+
+def _floor(result: str, results: dict[str, Any]) -> float:
+    """The gradient of a bias that a later norm removes is nothing but rounding.
+
+    Those measured up to 2e-6 of their layer's largest gradient, and all others at least 0.08.
+    """
+    layer = result.rpartition(" of ")[2]
+    together = (array for name, array in results.items() if name.rpartition(" of ")[2] == layer)
+    return 1e-3 * max(map(contestant.magnitude, together))

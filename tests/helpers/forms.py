@@ -43,12 +43,18 @@ def portable(platform="gpu"):
 
 
 @contextlib.contextmanager
-def long_axes(platform, computed):
-    """`portable`, as for a very long axis, whose taps may be `computed` by the program."""
+def computed_taps():
+    """`portable`, as for an axis so long that the program computes a resize's taps."""
+    with portable(), _form("computed_taps"), mock.patch.object(resize, "_MAX_TABLE_ENTRIES", 0):
+        yield
+
+
+@contextlib.contextmanager
+def tpu_banded():
+    """What a TPU runs for an axis that it multiplies a block at a time."""
     with (
-        portable(platform),
-        _form(("long_axes", platform, computed)),
-        mock.patch.object(resize, "_MAX_TABLE_ENTRIES", 0 if computed else 1 << 30),
+        portable("tpu"),
+        _form("tpu_banded"),
         mock.patch.object(banded, "_MAX_ENTRIES", 24),
         mock.patch.object(banded, "_MAX_SLICES", 1),
     ):
@@ -142,9 +148,8 @@ _BY_NAME = {
     "automatic": contextlib.nullcontext,
     "portable": portable,
     "tpu": functools.partial(portable, "tpu"),
-    "computed_taps": functools.partial(long_axes, "gpu", computed=True),
-    "tpu_computed_taps": functools.partial(long_axes, "tpu", computed=True),
-    "tpu_banded": functools.partial(long_axes, "tpu", computed=False),
+    "computed_taps": computed_taps,
+    "tpu_banded": tpu_banded,
     "cpu": cpu,
     "tiny_blocks": tiny_blocks,
     "native": native,

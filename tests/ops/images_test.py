@@ -84,13 +84,13 @@ class InterpolateTest(support.TestCase):
         self.assert_matches(*functions, {"x": support.random((1, 11, 5, 2))})
 
     @parameterized.parameters(
-        ("computed_taps", {"method": "area", "size": (4, 12)}),
-        ("computed_taps", {"method": "lanczos", "size": (22, 3)}),
-        ("tpu_computed_taps", {"method": "lanczos", "size": (3, 5), "antialias": True}),
+        {"method": "area", "size": (4, 12)},
+        {"method": "lanczos", "size": (22, 3)},
+        {"method": "lanczos", "size": (3, 5), "antialias": True},
     )
-    def test_as_on_a_very_long_axis(self, form, options):
+    def test_as_on_a_very_long_axis(self, **options):
         x = support.random((1, 11, 5, 2))
-        with forms.use(form):
+        with forms.computed_taps():
             support.assert_close(*(resize(x, **options) for resize in _RESIZES))
 
     def test_area_refuses_other_coordinates(self):

@@ -90,10 +90,6 @@ class ComputedTapsTest(_Suite, support.TestCase):
     form = "computed_taps"
 
 
-class TpuComputedTapsTest(_Suite, support.TestCase):
-    form = "tpu_computed_taps"
-
-
 class CpuTest(_Suite, support.TestCase):
     form = "cpu"
 

@@ -1,5 +1,6 @@
 """The network race: its networks are PyTorch's, it runs, and its results are published."""
 
+import contextlib
 import importlib.util
 import json
 import pathlib
@@ -51,15 +52,26 @@ class NetworksTest(support.TestCase):
         # If the biases drowned the image, the first layers would go unchecked.
         self.assertGreater(abs(y[0] - y[1]).max(), 1e-2 * abs(y).max())
 
-    @parameterized.parameters("ResNet-18", "2-D U-Net", "3-D U-Net")
-    def test_training_equals_pytorch(self, name):
+    @parameterized.parameters("ResNet-18", "MobileNetV2", "2-D U-Net", "3-D U-Net")
+    def test_training_equals_pytorch_in_each_gradient(self, name):
         apply, params, x = workload = _load(name, train=True)
         labels, step = workloads.labels(workload), jax.jit(workloads.training_step(apply))
-        ours = contestant.Contestant(
-            "JAX", lambda: step(params, x, labels), lambda out: workloads.training_results(*out)
-        )
+        results = workloads.training_results(*step(params, x, labels))
+
+        def giving(results):
+            return contestant.Contestant("JAX", lambda: results, dict)
+
         theirs = pytorch.training(pytorch.build(name, workload, train=True), workload, labels)
-        contestant.check_agreement([ours, *theirs], workloads.tolerance)
+        workloads.check_agreement([giving(results), *theirs])
+
+        unnoticed = []
+        for leaf in (leaf for leaf, array in results.items() if array.ndim):
+            layer = {k: v for k, v in results.items() if k.endswith(leaf[leaf.index(" of ") :])}
+            with contextlib.suppress(AssertionError):
+                workloads.check_agreement([giving(layer | {leaf: 0 * layer[leaf]}), giving(layer)])
+                unnoticed.append(leaf)
+        # Each of MobileNetV2's 17 blocks ends in a bias that the next batch norm removes.
+        self.assertLen(unnoticed, 17 if name == "MobileNetV2" else 0, unnoticed)
 
 
 class CommandsTest(absltest.TestCase):

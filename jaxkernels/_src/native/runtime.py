@@ -85,7 +85,7 @@ def claim(done: Value, stage: int, count: int, worker: Value, shares: int) -> Va
 
 
 def _pause() -> None:
-    """Idles for some tens of cycles. Arm's own hint does nothing on most cores, so a barrier does."""
+    """Idles for a moment. Arm takes a barrier, since most of its cores ignore their own hint."""
     if system.IS_ARM:
         values.call("llvm.aarch64.isb", VOID, values.constant(I32, _WHOLE_SYSTEM))
     else:

@@ -1,7 +1,6 @@
 """Tap tables as sums of gathers, which XLA fuses into one loop on a CPU or a GPU.
 
-A table's transpose is a table too, so a gradient needs no scatter, unless the program computes the
-positions.
+A table's transpose is a table too, so a gradient needs no scatter.
 """
 
 import functools
@@ -15,16 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkernels._src import arguments, arrays
-from jaxkernels._src.taps.formula import Formula, Table
+from jaxkernels._src.taps.table import Taps
 
 # The most taps in one loop. 4x4 cubic taps take as long fused as in two passes (0.9 ms on
 # 2x64x64x64); beyond that, passes win, and unrolling only costs compile time.
 _MAX_UNROLLED = 16
 
 
-def apply(x: jax.Array, tables: Mapping[int, Table]) -> jax.Array:
+def apply(x: jax.Array, tables: Mapping[int, Taps]) -> jax.Array:
     """The sums, in the order of `tables`. They are wide, unless nothing is summed."""
-    passes: list[dict[int, Table]] = [{}]
+    passes: list[dict[int, Taps]] = [{}]
     for axis, table in tables.items():
         if passes[-1] and math.prod(t.slots for t in (table, *passes[-1].values())) > _MAX_UNROLLED:
             passes.append({})
@@ -32,25 +31,8 @@ def apply(x: jax.Array, tables: Mapping[int, Table]) -> jax.Array:
     return functools.reduce(_one_pass, passes, x)
 
 
-def transpose(g: jax.Array, tables: Mapping[int, Table]) -> jax.Array:
-    known = {axis: t.transposed for axis, t in tables.items() if not isinstance(t, Formula)}
-    if known:
-        g = apply(g, dict(reversed(known.items())))
-    for axis, table in tables.items():
-        if isinstance(table, Formula):
-            g = g.astype(arguments.accumulation_dtype(g.dtype))
-            like = jnp.zeros_like(g, shape=(*g.shape[:axis], table.size, *g.shape[axis + 1 :]))
-            (g,) = jax.linear_transpose(functools.partial(_one_pass, tables={axis: table}), like)(g)
-    return g
-
-
-def _entries(table: Table, dtype: Any) -> tuple[Any, Any]:
-    """The index and the weight, `(out, slots)`."""
-    if not isinstance(table, Formula):
-        return table.index, table.weight.astype(dtype)
-    outputs = jnp.arange(table.out, dtype=jnp.int32)[:, None]
-    index = table.first(outputs) + jnp.arange(table.slots, dtype=jnp.int32)[None]
-    return index, table.weights(outputs, index, dtype)
+def transpose(g: jax.Array, tables: Mapping[int, Taps]) -> jax.Array:
+    return apply(g, {axis: table.transposed for axis, table in reversed(list(tables.items()))})
 
 
 def _weigh(values: jax.Array, weights: list[Any]) -> jax.Array:
@@ -60,30 +42,32 @@ def _weigh(values: jax.Array, weights: list[Any]) -> jax.Array:
     return jnp.where(functools.reduce(jnp.logical_and, used), values, 0) if used else values
 
 
-def _one_pass(x: jax.Array, tables: Mapping[int, Table]) -> jax.Array:
-    wide = arguments.accumulation_dtype(x.dtype)
-    entries = {axis: _entries(table, wide) for axis, table in tables.items()}
-
-    def read(slots: tuple[int, ...]) -> jax.Array:
-        values = x
-        for (axis, (index, _)), slot in zip(entries.items(), slots, strict=True):
-            values = arrays.take(values, axis, index[:, slot])
-        return values
+def weighted_sum(x: jax.Array, entries: Mapping[int, tuple[Any, Any]]) -> jax.Array:
+    """For each axis, `entries` has an index and a weight, `(out, slots)`. They may be traced."""
 
     def term(slots: tuple[int, ...]) -> jax.Array:
-        pairs = zip(entries.items(), slots, strict=True)
-        return _weigh(read(slots), [arrays.along(w[:, s], a, x.ndim) for (a, (_, w)), s in pairs])
+        values, weights = x, []
+        for (axis, (index, weight)), slot in zip(entries.items(), slots, strict=True):
+            values = arrays.take(values, axis, index[:, slot])
+            weights.append(arrays.along(weight[:, slot], axis, x.ndim))
+        return _weigh(values, weights)
 
+    counts = [index.shape[1] for index, _ in entries.values()]
+    if math.prod(counts) <= _MAX_UNROLLED:
+        return functools.reduce(jnp.add, map(term, itertools.product(*map(range, counts))))
+    ((axis, (index, weight)),) = entries.items()
+    weight = weight.reshape(*[1] * axis, *weight.shape, *[1] * (x.ndim - axis - 1))
+    return _weigh(arrays.take(x, axis, index), [weight]).sum(axis + 1)
+
+
+def _one_pass(x: jax.Array, tables: Mapping[int, Taps]) -> jax.Array:
     if all(table.only_selects for table in tables.values()):
         # Nothing is summed, so integers pass through whole.
-        return read((0,) * len(tables))
-    if math.prod(table.slots for table in tables.values()) <= _MAX_UNROLLED:
-        slots = itertools.product(*(range(table.slots) for table in tables.values()))
-        total = functools.reduce(jnp.add, map(term, slots))
-    else:
-        ((axis, (index, weight)),) = entries.items()
-        weight = weight.reshape(*[1] * axis, *weight.shape, *[1] * (x.ndim - axis - 1))
-        total = _weigh(arrays.take(x, axis, index), [weight]).sum(axis + 1)
+        for axis, table in tables.items():
+            x = arrays.take(x, axis, table.index[:, 0])
+        return x
+    wide = arguments.accumulation_dtype(x.dtype)
+    total = weighted_sum(x, {a: (t.index, t.weight.astype(wide)) for a, t in tables.items()})
     for axis, table in tables.items():
         if table.divisor is not None:
             total /= arrays.along(table.divisor, axis, x.ndim).astype(wide)

@@ -4,7 +4,6 @@ A table is a banded matrix. A long axis is multiplied a block of outputs at a ti
 window of the inputs that it reads.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,7 +13,6 @@ import numpy as np
 from jax import lax
 
 from jaxkernels._src import arguments, arrays
-from jaxkernels._src.taps.formula import Formula, Table
 from jaxkernels._src.taps.table import Taps
 
 # The most entries in one block of the matrix.
@@ -23,15 +21,15 @@ _MAX_ENTRIES = 1 << 20
 _MAX_SLICES = 32
 
 
-def apply(x: jax.Array, tables: Mapping[int, Table]) -> jax.Array:
+def apply(x: jax.Array, tables: Mapping[int, Taps]) -> jax.Array:
     """The sums, in the order of `tables`. They are wide, unless nothing is summed."""
     for axis, table in tables.items():
-        sliced = _sliced(x, axis, table) if isinstance(table, Taps) and table.only_selects else None
+        sliced = _sliced(x, axis, table) if table.only_selects else None
         x = _divided(_multiply(x, axis, table), axis, table) if sliced is None else sliced
     return x
 
 
-def transpose(g: jax.Array, tables: Mapping[int, Table]) -> jax.Array:
+def transpose(g: jax.Array, tables: Mapping[int, Taps]) -> jax.Array:
     g = g.astype(arguments.accumulation_dtype(g.dtype))
     for axis, table in reversed(list(tables.items())):
         if copies := _copies(table):
@@ -41,17 +39,17 @@ def transpose(g: jax.Array, tables: Mapping[int, Table]) -> jax.Array:
     return g
 
 
-def _divided(x: jax.Array, axis: int, table: Table) -> jax.Array:
+def _divided(x: jax.Array, axis: int, table: Taps) -> jax.Array:
     if table.divisor is None or table.only_selects:
         return x
     quotient: jax.Array = x / arrays.along(table.divisor, axis, x.ndim).astype(x.dtype)
     return quotient
 
 
-def _copies(table: Table) -> int:
+def _copies(table: Taps) -> int:
     """How often the table repeats each input, or 0 if it does anything else."""
     copies, rest = divmod(table.out, table.size)
-    if rest or isinstance(table, Formula) or not table.only_selects:
+    if rest or not table.only_selects:
         return 0
     return copies * np.array_equal(table.index[:, 0], np.arange(table.out) // copies)
 
@@ -73,14 +71,12 @@ def _sliced(x: jax.Array, axis: int, taps: Taps) -> jax.Array | None:
     return jnp.concatenate([lax.slice_in_dim(x, *run, axis) for run in runs], axis)
 
 
-def _band(table: Table, dtype: Any) -> tuple[int, int, Callable[[Any], tuple[Any, jax.Array]]]:
+def _band(table: Taps, dtype: Any) -> tuple[int, int, Callable[[Any], tuple[Any, jax.Array]]]:
     """A block's outputs and inputs, and `block(first output)`: its first input and its matrix."""
 
     def lows_and_width(count: int) -> tuple[Any, int]:
         if count == table.out:
             return np.zeros(1, np.int32), table.size
-        if isinstance(table, Formula):
-            return None, min(math.ceil(count * table.step) + table.slots + 1, table.size)
         firsts, used = np.arange(0, table.out, count), table.weight != 0
         lows = np.minimum.reduceat(np.where(used, table.index, table.size).min(1), firsts)
         highs = np.maximum.reduceat(np.where(used, table.index, 0).max(1), firsts)
@@ -92,17 +88,9 @@ def _band(table: Table, dtype: Any) -> tuple[int, int, Callable[[Any], tuple[Any
     lows, width = lows_and_width(count)
 
     def block(first: Any) -> tuple[Any, jax.Array]:
-        outputs = first + jnp.arange(count, dtype=jnp.int32)[:, None]
-        low: Any
-        if isinstance(table, Formula):
-            inside = jnp.minimum(outputs, table.out - 1)
-            low = table.first(inside[:1])[0, 0]
-        else:
-            low = lax.dynamic_index_in_dim(lows, first // count, keepdims=False)
+        low: Any = lax.dynamic_index_in_dim(lows, first // count, keepdims=False)
         low = np.int32(0) if width == table.size else jnp.minimum(low, table.size - width)
         inputs = low + jnp.arange(width, dtype=jnp.int32)[None]
-        if isinstance(table, Formula):
-            return low, jnp.where(outputs < table.out, table.weights(inside, inputs, dtype), 0)
         index, weight = (
             lax.dynamic_slice_in_dim(np.pad(a, ((0, -table.out % count), (0, 0))), first, count)
             for a in (table.index, table.weight.astype(dtype))
@@ -122,7 +110,7 @@ def _over_blocks(
     return lax.scan(lambda total, first: (step(total, first), None), total, firsts)[0]
 
 
-def _multiply(x: jax.Array, axis: int, table: Table) -> jax.Array:
+def _multiply(x: jax.Array, axis: int, table: Taps) -> jax.Array:
     dtype = x.dtype if table.only_selects else arguments.accumulation_dtype(x.dtype)
     count, width, block = _band(table, np.float32 if table.only_selects else dtype)
     product = _selection if table.only_selects else _product
@@ -137,7 +125,7 @@ def _multiply(x: jax.Array, axis: int, table: Table) -> jax.Array:
     return lax.slice_in_dim(y, 0, table.out, axis=axis)
 
 
-def _multiply_transposed(g: jax.Array, axis: int, table: Table) -> jax.Array:
+def _multiply_transposed(g: jax.Array, axis: int, table: Taps) -> jax.Array:
     count, width, block = _band(table, g.dtype)
     g = jnp.pad(g, [(0, -table.out % count if i == axis else 0) for i in range(g.ndim)])
 

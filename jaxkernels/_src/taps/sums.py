@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from jaxkernels._src import autodiff, dispatch
 from jaxkernels._src.taps import gathers, products
-from jaxkernels._src.taps.formula import Table
+from jaxkernels._src.taps.table import Taps
 
-Tables = Mapping[int, Table]
+Tables = Mapping[int, Taps]
 
 
 def apply(x: jax.Array, tables: Tables) -> jax.Array:

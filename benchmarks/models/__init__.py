@@ -1,1 +1,0 @@
-"""The race between training steps of whole models."""
