@@ -25,7 +25,7 @@ from torchvision.models import detection
 
 import jaxkernels as jk
 from benchmarks import report, timing
-from benchmarks.rivals.pytorch import VERSIONS
+from benchmarks.rivals.pytorch import versions
 from docs.examples import mask_rcnn, mask_rcnn_weights, resnet
 from jaxkernels.bench import _table
 
@@ -245,7 +245,7 @@ def main(argv: Sequence[str]) -> None:
     for number, name in enumerate(names, start=1):
         print(f"[{number}/{len(names)}] {name}", file=sys.stderr, flush=True)
         races.append(_run(name))
-    timing.record("benchmarks.detection", {"Pillow": PIL.__version__, **VERSIONS}, races)
+    timing.record("benchmarks.detection", {"Pillow": PIL.__version__, **versions()}, races)
     print(_table.markdown([_cells(race) for race in races]))
     for race in races:
         for baseline, ms in race["baseline_ms"].items():

@@ -103,7 +103,7 @@ def main(argv: Sequence[str]) -> None:
         rows.append(row | _race(workload, mode, rivals))
         print(f"[{number}/{len(races)}] {report.progress(rows[-1])}", file=sys.stderr, flush=True)
         jax.clear_caches()
-    versions = {k: v for rival in rivals for k, v in rival.VERSIONS.items()}
+    versions = {k: v for rival in rivals for k, v in rival.versions().items()}
     print(report.details(timing.record("benchmarks.race", versions, rows)))
     print(f"\n{report.summary(rows)}")
 

@@ -75,7 +75,7 @@ def _agreement(entry: Entry, results: dict[str, Any], scratch: pathlib.Path) -> 
     path = scratch / f"{entry.group}.npz"
     if not path.exists():
         np.savez(path, entry_name=entry.name, **samples)
-        return {}
+        return {"is_reference": True}
     with np.load(path) as first:
         errors = {name: relative_error(sample, first[name]) for name, sample in samples.items()}
         agrees = all(error <= _AGREEMENT for error in errors.values())

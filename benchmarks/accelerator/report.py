@@ -6,10 +6,8 @@ from typing import Any
 Groups = Mapping[str, Mapping[str, Any]]
 
 
-def faults(stages: Mapping[str, Any], groups: Groups) -> list[str]:
-    found = [
-        f"{k}: {stage['status']}" for k, stage in stages.items() if stage["status"] != "finished"
-    ]
+def faults(steps: Mapping[str, Any], groups: Groups) -> list[str]:
+    found = [f"{k}: {step['status']}" for k, step in steps.items() if step["status"] != "finished"]
     for group, records in groups.items():
         for name, record in records.items():
             if not record.get("agrees", True):

@@ -8,9 +8,9 @@ from benchmarks.accelerator import workloads
 from jaxkernels.bench._workload import Workload
 
 PLATFORMS = ("gpu", "tpu")
-_SAMPLERS = ("grid_sample", "roi_align", "deformable_attention")
+SAMPLERS = ("grid_sample", "roi_align", "deformable_attention")
 _WITH_KERNELS = {
-    "gpu": ("deform_conv2d", "max_pool", "avg_pool", *_SAMPLERS),
+    "gpu": ("deform_conv2d", "max_pool", "avg_pool", *SAMPLERS),
     "tpu": ("deform_conv2d",),
 }
 
@@ -19,6 +19,8 @@ _WITH_KERNELS = {
 class Target:
     platform: str
     rehearse: bool = False
+    # Those to measure, or none for all.
+    operators: tuple[str, ...] = ()
 
     @property
     def implementation(self) -> str:
@@ -26,9 +28,12 @@ class Target:
 
     @property
     def suite(self) -> Mapping[str, Workload]:
-        if self.rehearse:
-            return workloads.REHEARSAL
-        return workloads.GPU if self.platform == "gpu" else workloads.TPU
+        real = workloads.GPU if self.platform == "gpu" else workloads.TPU
+        return {
+            name: workload
+            for name, workload in (workloads.REHEARSAL if self.rehearse else real).items()
+            if not self.operators or workload.operator in self.operators
+        }
 
     def has_kernel(self, workload: Workload) -> bool:
         return workload.operator in _WITH_KERNELS[self.platform]

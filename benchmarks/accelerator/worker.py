@@ -15,21 +15,34 @@ from benchmarks.accelerator import entry
 from benchmarks.accelerator.target import Target
 
 JOURNAL = "journal.jsonl"
+UNFINISHED = {"error": "the process crashed or was stopped"}
 
 
 def read(scratch: pathlib.Path) -> dict[str, dict[str, Any]]:
-    """The latest record of each entry, by group and name."""
+    """The latest record of each entry, by group and name. A record of `None` withdraws one."""
+    latest = {(group, name): record for group, name, record in _lines(scratch)}
     groups: dict[str, dict[str, Any]] = {}
-    path = scratch / JOURNAL
-    for line in path.read_text().splitlines() if path.exists() else ():
-        group, name, record = json.loads(line)
-        groups.setdefault(group, {})[name] = record
+    for (group, name), record in latest.items():
+        if record is not None:
+            groups.setdefault(group, {})[name] = record
     return groups
+
+
+def _lines(scratch: pathlib.Path) -> list[Any]:
+    path = scratch / JOURNAL
+    return [*map(json.loads, path.read_text().splitlines())] if path.exists() else []
 
 
 def write(scratch: pathlib.Path, group: str, name: str, record: Any) -> None:
     with (scratch / JOURNAL).open("a") as journal:
         journal.write(json.dumps([group, name, record]) + "\n")
+
+
+def withdraw_unfinished(scratch: pathlib.Path) -> None:
+    """An entry that was running when time ran out has not failed, and is left for the next run."""
+    for group, name, record in _lines(scratch)[-1:]:
+        if record == UNFINISHED:
+            write(scratch, group, name, None)
 
 
 def work(
@@ -39,7 +52,7 @@ def work(
     for item in entries:
         if item.name in done.get(item.group, {}):
             continue
-        write(scratch, item.group, item.name, {"error": "the process crashed or was stopped"})
+        write(scratch, item.group, item.name, UNFINISHED)
         try:
             record = entry.measure(item, scratch)
         except Exception as error:  # Whatever one contestant does, the others go on.
@@ -49,14 +62,17 @@ def work(
         check_device()
 
 
-def main(module_name: str, platform: str, mode: str, directory: str) -> None:
+def main(module_name: str, platform: str, mode: str, directory: str, *operators: str) -> None:
     module, scratch = (
         importlib.import_module(f"benchmarks.accelerator.{module_name}"),
         pathlib.Path(directory),
     )
-    for name, value in module.describe().items():
-        write(scratch, "machine", name, value)
-    work(module.entries(Target(platform, mode == "rehearse")), scratch, module.check_device)
+    (scratch / f"{module_name}.json").write_text(json.dumps(module.describe()))
+    work(
+        module.entries(Target(platform, mode == "rehearse", operators)),
+        scratch,
+        module.check_device,
+    )
 
 
 if __name__ == "__main__":

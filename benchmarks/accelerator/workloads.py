@@ -1,4 +1,4 @@
-"""Detection-sized work, most telling first, since a run that is short of time drops the last."""
+"""Detection-sized work, most telling first, since a run that is short of time puts off the last."""
 
 import dataclasses
 import functools

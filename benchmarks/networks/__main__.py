@@ -38,9 +38,9 @@ def _rivals(
     if not chosen:
         return
     from benchmarks.networks import pytorch
-    from benchmarks.rivals.pytorch import VERSIONS
+    from benchmarks.rivals.pytorch import versions as torch_versions
 
-    versions |= VERSIONS
+    versions |= torch_versions()
     model = pytorch.build(name, workload, train=labels is not None)
     if labels is not None:
         yield from pytorch.training(model, workload, labels)
@@ -52,7 +52,7 @@ def _rivals(
     if engines := [engine for engine in _ENGINES if engine in chosen]:
         from benchmarks.rivals import onnx_engines
 
-        versions |= {engine: onnx_engines.VERSIONS[engine] for engine in engines}
+        versions |= onnx_engines.versions(engines)
         exported, inputs = pytorch.to_onnx(model, workload), {"x": pytorch.channels_first(workload)}
         for engine in engines:
             run = onnx_engines.ENGINES[engine](exported, inputs)

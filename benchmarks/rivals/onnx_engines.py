@@ -3,13 +3,13 @@
 Each also gets the model between two transposes, which lets it keep a channels-last layout.
 """
 
+import importlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import onnx
-import openvino
 from onnx import helper, numpy_helper
 
 from benchmarks.contestant import Contestant, Task
@@ -20,8 +20,6 @@ from jaxkernels.bench._workload import IMAGES
 # ONNX Runtime sends telemetry as it starts, before `disable_telemetry_events` can be called.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
-
-VERSIONS = {"onnxruntime": onnxruntime.__version__, "openvino": openvino.__version__.split("-")[0]}
 
 _THREADS = system.allowed_cores()
 _CONSTANTS = ("weight", "bias")
@@ -39,6 +37,10 @@ _SIMPLE = {
     "tanh": "Tanh",
     "exp": "Exp",
 }
+
+
+def versions(engines: Iterable[str] = ("onnxruntime", "openvino")) -> dict[str, str]:
+    return {name: importlib.import_module(name).__version__.split("-")[0] for name in engines}
 
 
 def contestants(task: Task) -> Iterator[Contestant]:
@@ -75,6 +77,8 @@ def _on_onnxruntime(model: bytes, inputs: dict[str, Any]) -> Callable[[], Any]:
 
 
 def _on_openvino(model: bytes, inputs: dict[str, Any]) -> Callable[[], Any]:
+    import openvino  # Here, so that a machine without it can race ONNX Runtime.
+
     core = openvino.Core()
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": _THREADS}
     request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()

@@ -11,7 +11,9 @@ from torch.nn import functional
 from benchmarks.contestant import Contestant, Task
 from jaxkernels.bench import _workload
 
-VERSIONS = {"torch": str(torch.__version__), "torchvision": str(torchvision.__version__)}
+
+def versions() -> dict[str, str]:
+    return {"torch": str(torch.__version__), "torchvision": str(torchvision.__version__)}
 
 
 def contestants(task: Task) -> Iterator[Contestant]:
