@@ -212,6 +212,11 @@ class LongAxisTest(absltest.TestCase):
         coordinates = (np.arange(int(x.size * scale)) + 0.5) / scale - 0.5
         support.assert_close(y.ravel(), np.interp(coordinates, np.arange(x.size), x.ravel()))
 
+    def test_an_area_of_many_pixels(self):
+        x = support.random((1, 7 * 60_000, 1)) + 1
+        y = jk.interpolate(x, (7,), method="area", implementation="xla")
+        support.assert_close(y.ravel(), x.reshape(7, -1).mean(1, np.float64))
+
 
 if __name__ == "__main__":
     absltest.main()

@@ -34,7 +34,9 @@ app.run(race.main)
 
 
 def _load(name, train):
-    return workloads.load(name, 2, train=train, example_shape=_SHAPES.get(name, (32, 64, 3)))
+    # On the smaller image, its last batch norms would see four values, and magnify every rounding.
+    shape = (96, 128, 3) if train and name == "MobileNetV2" else _SHAPES.get(name, (32, 64, 3))
+    return workloads.load(name, 2, train=train, example_shape=shape)
 
 
 class NetworksTest(support.TestCase):

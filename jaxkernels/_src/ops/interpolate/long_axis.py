@@ -58,7 +58,8 @@ def _weights(
         return weight
 
     weight = at(inputs)
-    if spec.antialias:
+    # Antialiasing drops what lies outside, and no footprint of an area reaches there.
+    if spec.antialias or spec.method == "area":
         return weight / weight.sum(axis=1, keepdims=True)
     # Edges repeat.
     for edge, outwards in ((0, -1), (axis.size - 1, 1)):
