@@ -25,9 +25,13 @@ _form = jax.make_user_context(None)
 # Those of AVX-512, AVX2 and NEON. LLVM compiles each for any processor. The threads are those that
 # the work is planned for, whatever the size of XLA's pool.
 TARGETS = {
-    16: target.Target(lanes=16, registers=32, threads=7, checked=True),
+    16: target.Target(
+        lanes=16, registers=32, threads=7, checked=True, extensions=frozenset({"avx512bf16"})
+    ),
     8: target.Target(lanes=8, registers=16, threads=2, checked=True),
-    4: target.Target(lanes=4, registers=32, threads=3, checked=True),
+    4: target.Target(
+        lanes=4, registers=32, threads=3, checked=True, is_neon=True, extensions=frozenset({"bf16"})
+    ),
 }
 
 
@@ -43,12 +47,18 @@ def portable(platform="gpu"):
 
 
 @contextlib.contextmanager
-def long_axes(platform, computed):
-    """`portable`, as for a very long axis, whose taps may be `computed` by the program."""
+def computed_taps():
+    """`portable`, as for an axis so long that the program computes a resize's taps."""
+    with portable(), _form("computed_taps"), mock.patch.object(resize, "_MAX_TABLE_ENTRIES", 0):
+        yield
+
+
+@contextlib.contextmanager
+def tpu_banded():
+    """What a TPU runs for an axis that it multiplies a block at a time."""
     with (
-        portable(platform),
-        _form(("long_axes", platform, computed)),
-        mock.patch.object(resize, "_MAX_TABLE_ENTRIES", 0 if computed else 1 << 30),
+        portable("tpu"),
+        _form("tpu_banded"),
         mock.patch.object(banded, "_MAX_ENTRIES", 24),
         mock.patch.object(banded, "_MAX_SLICES", 1),
     ):
@@ -142,9 +152,8 @@ _BY_NAME = {
     "automatic": contextlib.nullcontext,
     "portable": portable,
     "tpu": functools.partial(portable, "tpu"),
-    "computed_taps": functools.partial(long_axes, "gpu", computed=True),
-    "tpu_computed_taps": functools.partial(long_axes, "tpu", computed=True),
-    "tpu_banded": functools.partial(long_axes, "tpu", computed=False),
+    "computed_taps": computed_taps,
+    "tpu_banded": tpu_banded,
     "cpu": cpu,
     "tiny_blocks": tiny_blocks,
     "native": native,

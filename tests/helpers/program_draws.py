@@ -332,7 +332,7 @@ class Network:
             x = image.reshape(shape[0], tokens, channels)
             q, k, v = (jnp.einsum("btc,chd->bthd", x, params[w]) for w in weights)
             k, v, added = k[:, :keys], v[:, :keys], params[bias][None] if has_bias else None
-            if by_hand or x.dtype == np.float16:
+            if by_hand or x.dtype != np.float32:
                 k, v = (jnp.repeat(array, heads // shared, 2) for array in (k, v))
                 scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * size**-0.5
                 scores = 3 * jnp.tanh(scores / 3) if is_capped else scores
@@ -343,9 +343,7 @@ class Network:
                     )
                 y = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v)
             else:
-                y = jax.nn.dot_product_attention(
-                    q, k, v, None if added is None else added.astype("f4"), is_causal=is_causal
-                )
+                y = jax.nn.dot_product_attention(q, k, v, added, is_causal=is_causal)
             y = jnp.einsum("bthd,hdc->btc", y, params[back]).reshape(image.shape)
             return jnp.moveaxis(image + y, -1, axis)
 

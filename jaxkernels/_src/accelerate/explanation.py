@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxkernels._src.accelerate import rewrite
+from jaxkernels._src.accelerate import loops, rewrite
 from jaxkernels._src.graph import editing, flattening
 from jaxkernels._src.graph.equations import Atom, type_of
 from jaxkernels._src.native import primitive
 from jaxkernels._src.ops.conv import layers
 
-_ON_XLA = ("conv_general_dilated", "reduce_window", "select_and_scatter")
+_ON_XLA = ("conv_general_dilated", "dot_general", "reduce_window", "select_and_scatter")
 
 
 class Row(NamedTuple):
@@ -63,6 +63,7 @@ def rows(jaxpr: Jaxpr, refusal: str | None, scope: str = "") -> Iterator[Row]:
     for eqn in jaxpr.eqns:
         name, kernel = eqn.primitive.name, primitive.chosen(eqn)
         own = "/".join(filter(None, (scope, str(eqn.source_info.name_stack))))
+        kernel = kernel.kernel if isinstance(kernel, loops.Indexed) else kernel
         if isinstance(kernel, layers.Separable):
             for part in kernel.layers:
                 yield _of_kernel(own, eqn, part, "bands" + ", packed" * part.core.is_packed)

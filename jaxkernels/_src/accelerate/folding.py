@@ -4,6 +4,7 @@ A normalisation is not multiplied into the weights. Its vectors are computed her
 convolution's epilogue, so that a scale of 0 or an infinity gives what the program as written does.
 """
 
+import collections
 import dataclasses
 import functools
 import math
@@ -14,6 +15,7 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from jaxkernels._src.accelerate.rules import products
 from jaxkernels._src.expr import layer as any_layer
 from jaxkernels._src.graph import building, editing, identity
 from jaxkernels._src.graph.building import Replacement
@@ -21,9 +23,7 @@ from jaxkernels._src.graph.equations import type_of
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.native import primitive, target
 from jaxkernels._src.ops.conv import layers
-from jaxkernels._src.ops.conv import plan as plans
-from jaxkernels._src.ops.conv.native import regions
-from jaxkernels._src.ops.conv.native.packing import Packing, Weights
+from jaxkernels._src.ops.conv.native.packing import Weights
 
 # What the packed weights may take, over the size of the weights.
 _GROWTH = 2.3
@@ -34,60 +34,42 @@ def _varying(jaxpr: Jaxpr, arguments: Sequence[Var]) -> set[Var]:
     return editing.depending_on(jaxpr, [*arguments, *after_effects])
 
 
-def _packing(layer: layers.Convolution) -> Packing | None:
-    return plans.packing(layer.problem, layer.plan)
-
-
-def _bytes(packing: Packing | None) -> int:
-    return 4 * packing.size if packing else 0
-
-
 def _run_packed(layer: Any, x: Any, weight: Any, *operands: Any) -> Any:
-    packing = _packing(layer.core)
-    assert packing is not None
-    return primitive.run(layer, x, *primitive.run(layers.Pack(packing), weight), *operands)
+    (packed,) = primitive.run(layers.Pack(layer.core.packing), weight)
+    return primitive.run(layer, x, packed, *operands)
 
 
 def with_packing(jaxpr: Jaxpr, arguments: Sequence[Var], copied_bytes: int) -> Jaxpr:
-    """`jaxpr`, in which a `Pack` feeds each convolution whose weight is known.
+    """`jaxpr`, in which a `Pack` feeds each layer whose weight is known.
 
     Winograd's transform makes weights up to four times as large. The layers with the most pixels
     gain the most from it, and get the room first. `copied_bytes` of that are spent already.
     """
     varying = _varying(jaxpr, arguments)
-    known = [v for v in jaxpr.invars if v not in varying]
-    room = _GROWTH * sum(type_of(v).size * type_of(v).dtype.itemsize for v in known) - copied_bytes
-    candidates = {
-        number: own.core
-        for number, eqn in enumerate(jaxpr.eqns)
-        if (own := any_layer.of(eqn))
-        and isinstance(own.core, layers.Convolution)
+    read = {v for eqn in jaxpr.eqns for v in editing.variables(eqn.invars)}
+    known = [type_of(v) for v in jaxpr.invars if v not in varying and v in read]
+    room = _GROWTH * sum(own.size * own.dtype.itemsize for own in known) - copied_bytes
+    candidates: list[tuple[JaxprEqn, Any]] = [
+        (eqn, layer)
+        for eqn in jaxpr.eqns
+        if (layer := any_layer.of(eqn))
+        and isinstance(layer.core, layers.Convolution | products.Product)
         and varying.isdisjoint(editing.variables(eqn.invars[1:2]))
-    }
-    packed: dict[int, layers.Convolution] = {}
-    spent = dict.fromkeys(candidates, 0)
-    for form in (Weights.PACKED, Weights.EXPANDED):
-        for number in sorted(candidates, key=lambda n: -regions.pairs(candidates[n].problem)):
-            layer = dataclasses.replace(
-                candidates[number], weights=form, packed_for=target.current()
-            )
-            if 0 < (size := _bytes(_packing(layer))) <= room + spent[number]:
-                room += spent[number] - size
-                packed[number], spent[number] = layer, size
-    changes = [
-        (
-            eqn,
-            Replacement(
-                functools.partial(
-                    _run_packed, dataclasses.replace(any_layer.of(eqn), core=packed[number])
-                ),
-                eqn.invars,
-            ),
-        )
-        for number, eqn in enumerate(jaxpr.eqns)
-        if number in packed
     ]
-    return building.replaced(Graph(jaxpr), changes)
+    changes, spent = {}, collections.Counter[int]()
+    for form in (Weights.PACKED, Weights.EXPANDED):
+        for eqn, layer in sorted(candidates, key=lambda pair: -pair[1].core.uses):
+            core = dataclasses.replace(layer.core, weights=form, packed_for=target.current())
+            if (packing := core.packing) and (size := 4 * packing.size) <= room + spent[id(eqn)]:
+                room, spent[id(eqn)] = room + spent[id(eqn)] - size, size
+                run = functools.partial(_run_packed, dataclasses.replace(layer, core=core))
+                changes[id(eqn)] = eqn, Replacement(run, eqn.invars)
+    return building.replaced(Graph(jaxpr), changes.values())
+
+
+def _packs(eqn: JaxprEqn) -> bool:
+    inner = (own for body in editing.bodies(eqn) for own in body.eqns)
+    return isinstance(primitive.chosen(eqn), layers.Pack) or any(map(_packs, inner))
 
 
 def split(jaxpr: Jaxpr, arguments: Sequence[Var]) -> tuple[list[Var], Jaxpr]:
@@ -99,7 +81,7 @@ def split(jaxpr: Jaxpr, arguments: Sequence[Var]) -> tuple[list[Var], Jaxpr]:
         total = sum(
             allowed.get(a, 0) if isinstance(a, Var) else type_of(a).size for a in eqn.invars
         )
-        is_pack = isinstance(eqn.params.get("operation"), layers.Pack)
+        is_pack = _packs(eqn)
         allowed |= {v: math.inf if is_pack else total for v in eqn.outvars if v not in varying}
 
     results, inputs = set(editing.variables(jaxpr.outvars)), set(jaxpr.invars)

@@ -10,8 +10,8 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, Primitive, Var, new_jaxpr_eqn
 from jax.interpreters import mlir
 
-from jaxkernels._src.accelerate import blocks, folding
-from jaxkernels._src.accelerate.rewrite import layer_by_layer, rewrite
+from jaxkernels._src.accelerate import folding
+from jaxkernels._src.accelerate.rewrite import rewrite
 from jaxkernels._src.graph import deferred, editing
 from jaxkernels._src.native import primitive
 
@@ -42,9 +42,7 @@ class Packer:
 
     def on_kernels(self, jaxpr: Jaxpr, count: int) -> Jaxpr:
         """`jaxpr`, whose first `count` inputs are weights, with kernels that read them packed."""
-        arguments = jaxpr.invars[count:]
-        layers = layer_by_layer(jaxpr, arguments)
-        return blocks.joined(folding.with_packing(layers, arguments, self._copied_bytes))
+        return rewrite(jaxpr, jaxpr.invars[count:], self._copied_bytes)
 
     def fold(self, jaxpr: Jaxpr, weights: Sequence[Any]) -> tuple[list[Any], Jaxpr]:
         """What follows from `weights` alone, and the program that takes that in their place."""

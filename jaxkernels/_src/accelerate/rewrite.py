@@ -1,9 +1,10 @@
 """The pass that moves a CPU program onto our kernels."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from jaxkernels._src.accelerate import folding, loops
 from jaxkernels._src.accelerate.rules import convolutions, padding, pools, products, separable
 from jaxkernels._src.accelerate.rules.match import Context, Match
 from jaxkernels._src.expr import epilogues, fusing, prologues, sweeps
@@ -37,28 +38,24 @@ def match(eqn: JaxprEqn, context: Context) -> Match | None:
     return None
 
 
-def rewrite(jaxpr: Jaxpr) -> Jaxpr:
-    """`jaxpr` on our kernels."""
-    return joined(layer_by_layer(jaxpr))
+def rewrite(jaxpr: Jaxpr, arguments: Sequence[Var] | None = None, copied_bytes: int = 0) -> Jaxpr:
+    """`jaxpr` on our kernels. Given `arguments`, its other inputs are fixed weights, to be packed.
 
-
-def joined(jaxpr: Jaxpr) -> Jaxpr:
-    return building.rewritten(separable.joined(jaxpr), prologues.absorb)
-
-
-def layer_by_layer(jaxpr: Jaxpr, arguments: Iterable[Var] | None = None) -> Jaxpr:
-    """With a kernel for each layer. Given `arguments`, the other inputs are fixed weights."""
-    flat = simplifying.shared(flattening.flattened(jaxpr))
-    context = context_of(flat, arguments)
+    `copied_bytes` of the room for packed weights are spent already.
+    """
+    flat = building.rewritten(flattening.flattened(jaxpr), simplifying.as_broadcast)
+    context = context_of(simplifying.shared(flat), arguments)
 
     def change(eqn: JaxprEqn) -> object:
         has_layers = flattening.is_layer(eqn) and eqn.primitive.name != "shard_map"
-        return match(eqn, context) or (has_layers and editing.with_bodies(eqn, rewrite))
+        return match(eqn, context) or (has_layers and loops.rewritten(eqn, context, rewrite))
 
-    flat = building.replaced(context.graph, [(eqn, change(eqn)) for eqn in flat.eqns])
+    flat = building.replaced(context.graph, [(eqn, change(eqn)) for eqn in context.graph.eqns])
     flat = building.rewritten(flat, padding.absorb)
     flat = simplifying.contracted(flat, context_of(flat, arguments).varying)
     flat = simplifying.with_short_moves(fusing.fused(flat, [epilogues.fused, sweeps.swept]))
+    flat = flat if arguments is None else folding.with_packing(flat, arguments, copied_bytes)
+    flat = building.rewritten(separable.joined(flat), prologues.absorb)
     return building.rewritten(flat, _without_reshapes)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxkernels._src.expr.expression import COLUMN_PRODUCT, ROW_PRODUCT, Expression, Operand, Step
+from jaxkernels._src.expr.expression import COLUMN_PRODUCT, ROW_PRODUCT, Operand, Step
 from jaxkernels._src.expr.rows import RowBlock
 from jaxkernels._src.expr.sweep_kernel import ELEMENTS, ROWS, Sweep
 from jaxkernels._src.native import copies, kernel
@@ -79,7 +79,10 @@ class _Product:
     def __init__(self, dot: instructions.Dot, rows: int, depth: int, columns: int) -> None:
         self.dot, self._rows, self._depth = dot, rows, depth
         tile = tiles.for_matrices(kernel.target(), rows, dot.words(depth), columns, dot)
-        self._tile, self._words = tile, min(even_size(tile.inputs, _PANEL_WORDS // tile.width, 4), tile.inputs)
+        self._tile, self._words = (
+            tile,
+            min(even_size(tile.inputs, _PANEL_WORDS // tile.width, 4), tile.inputs),
+        )
         self.panels = kernel.private(tile.panels, tile.inputs, tile.width)
 
     def pack(self, right: Matrix) -> None:
@@ -109,7 +112,9 @@ class _Product:
 
 
 class _Task:
-    def __init__(self, whole: Attention, arrays: Sequence[Ref], results: Sequence[Ref], height: int) -> None:
+    def __init__(
+        self, whole: Attention, arrays: Sequence[Ref], results: Sequence[Ref], height: int
+    ) -> None:
         self._whole, self._arrays, self._results, self._height = whole, arrays, results, height
         expression, columns = whole.expression, whole.shape[2]
         self._steps = steps = expression.steps
@@ -128,7 +133,9 @@ class _Task:
             }
             self._products[i] = _Product(dot, *sizes[step.operation])
             if step.operation == "dot_general":
-                self._matrices[i] = kernel.private(height, columns, dtype=step.dtype, staggered=True)
+                self._matrices[i] = kernel.private(
+                    height, columns, dtype=step.dtype, staggered=True
+                )
             elif step.inputs[0] not in self._factors:
                 padded = dot.words(columns) * dot.depth
                 factor = kernel.private(height, padded, dtype=dot.inputs, staggered=True)
@@ -154,7 +161,9 @@ class _Task:
                 array, operand = self._operand(step, 1)
                 right = array.shift(operand.rows.at(image * pixels))
                 right = right.view([columns, step.detail], [operand.stride, operand.inner])
-                product.pack(Matrix.of(right.transpose(1, 0) if step.operation == ROW_PRODUCT else right))
+                product.pack(
+                    Matrix.of(right.transpose(1, 0) if step.operation == ROW_PRODUCT else right)
+                )
 
     def run(self, image: Index, part: Index, parts: int) -> None:
         (_, pixels, columns), height = self._whole.shape, self._height
@@ -164,21 +173,29 @@ class _Task:
         for i, scores in self._matrices.items():
             step, product = self._steps[i], self._products[i]
             left = kernel.private(height, product.dot.words(step.detail))
-            matrices.copy(left, self._rows_of(step, 0, first, True), step.detail, product.dot.inputs)
+            matrices.copy(
+                left, self._rows_of(step, 0, first, True), step.detail, product.dot.inputs
+            )
             product.multiply(left, functools.partial(_store, scores))
         self._evaluate(first)
-        results = zip(self._whole.expression.results, self._whole.outputs, self._results, strict=True)
-        products = [(i, *rest) for i, *rest in results if i in self._products]
+        results = zip(
+            self._whole.expression.results, self._whole.outputs, self._results, strict=True
+        )
+        products: list[Any] = [own for own in results if own[0] in self._products]
         for i, place, result in products:
             if (step := self._steps[i]).operation == ROW_PRODUCT:
 
-                def store(row: Index, column: Index, value: Value, at: Any = (result, place)) -> None:
+                def store(
+                    row: Index, column: Index, value: Value, at: Any = (result, place)
+                ) -> None:
                     at[0].shift(at[1].rows.at(first + row)).shift(column).store(value)
 
                 self._products[i].multiply(matrices.as_words(self._factors[step.inputs[0]]), store)
         for i, place, result in products:
             if (step := self._steps[i]).operation == COLUMN_PRODUCT:
-                target = result.shift(place.rows.at(image)).view([columns, step.detail], [place.stride, 1])
+                target = result.shift(place.rows.at(image)).view(
+                    [columns, step.detail], [place.stride, 1]
+                )
                 ends = (index(part).equals(0), index(part).equals(parts - 1)) if parts > 1 else ()
                 left = self._transposed(i, first, repeated if pixels % height else 0)
                 self._products[i].multiply(left, functools.partial(_store, target), *ends)
@@ -190,7 +207,9 @@ class _Task:
 
             def emit(i: int, row: Index, column: Index, value: Value, start: Index = start) -> None:
                 if i < count:
-                    self._results[self._own[i]].reshape(-1, columns)[first + start + row, column].store(value)
+                    self._results[self._own[i]].reshape(-1, columns)[
+                        first + start + row, column
+                    ].store(value)
                 else:
                     [*self._factors.values()][i - count][start + row, column].store(value)
 
@@ -199,7 +218,9 @@ class _Task:
             block.run(first + start, rows, emit, per_row, given)
             for row in loop(rows) if per_row else ():
                 for i in per_row:
-                    self._results[self._own[i]][first + start + row].store(block.value_of_row(i, row))
+                    self._results[self._own[i]][first + start + row].store(
+                        block.value_of_row(i, row)
+                    )
 
     def _transposed(self, i: int, first: Index, repeated: Index) -> Ref:
         """Packs the rows that a column product takes, and returns its left side in words.
@@ -209,7 +230,9 @@ class _Task:
         step, product, columns = self._steps[i], self._products[i], self._whole.shape[2]
         factor, dot = self._factors[step.inputs[0]], product.dot
         rows = kernel.private(self._height, dot.words(step.detail) * dot.depth, dtype=dot.weights)
-        matrices.copy(matrices.as_words(rows), self._rows_of(step, 1, first, True), step.detail, dot.weights)
+        matrices.copy(
+            matrices.as_words(rows), self._rows_of(step, 1, first, True), step.detail, dot.weights
+        )
         for row in loop(repeated):
             copies.clear(rows[row])
             copies.clear(factor[row])

@@ -58,11 +58,17 @@ def through_operand(eqn: JaxprEqn, side: int) -> tuple[View, View, View]:
     """
     summed, batch = eqn.params["dimension_numbers"]
     shape, other = type_of(eqn.invars[side]).shape, View.whole(type_of(eqn.invars[1 - side]).shape)
-    pairs = dict(zip((*summed[side], *batch[side]), (*summed[1 - side], *batch[1 - side]), strict=True))
+    pairs = dict(
+        zip((*summed[side], *batch[side]), (*summed[1 - side], *batch[1 - side]), strict=True)
+    )
     in_other = [(n, other.strides[pairs[a]] if a in pairs else 0) for a, n in enumerate(shape)]
     free = [axis for axis in range(len(shape)) if axis not in pairs]
     result, count = View.whole(type_of(eqn.outvars[0]).shape), len(batch[side])
-    own = range(count, count + len(free)) if side == 0 else range(len(result.shape))[-len(free) or len(result.shape) :]
+    own = (
+        range(count, count + len(free))
+        if side == 0
+        else range(len(result.shape))[-len(free) or len(result.shape) :]
+    )
     places = dict(zip((*batch[side], *free), (*range(count), *own), strict=True))
     in_result = [(n, result.strides[places[a]] if a in places else 0) for a, n in enumerate(shape)]
     rest = [axis for axis in range(count, len(result.shape)) if axis not in own]
@@ -110,8 +116,10 @@ def find(graph: Graph, least_size: int, is_elementwise: Callable[[JaxprEqn], boo
     return found
 
 
-def _spread(graph: Graph, scores: Var, is_elementwise: Callable[[JaxprEqn], bool]) -> tuple[set[Var], list[JaxprEqn]]:
-    """What is computed from `scores` one element at a time, and the equations at which that ends."""
+def _spread(
+    graph: Graph, scores: Var, is_elementwise: Callable[[JaxprEqn], bool]
+) -> tuple[set[Var], list[JaxprEqn]]:
+    """What is computed from `scores` one element at a time, and the equations that end this."""
     values, ends, waiting = {scores}, [], [scores]
     while waiting:
         for eqn in graph.users(waiting.pop()):

@@ -128,14 +128,19 @@ class Reader:
             rows, columns, inner = whole.split(*sizes) or parts
             if len(columns.shape) > 1:
                 return None
-        self.arguments.append(Argument(atom, Operand(rows, sum(columns.strides), sum(inner.strides) or 1), copy))
+        self.arguments.append(
+            Argument(atom, Operand(rows, sum(columns.strides), sum(inner.strides) or 1), copy)
+        )
         return self.add(Step("operand", dtype, (), len(self.arguments) - 1))
 
     def _product(self, eqn: JaxprEqn, view: View) -> Step | None:
         """Its left side is the one that is the same along a row."""
         sides = []
         for side, atom in enumerate(eqn.invars):
-            own, summed = view.then(products.operand_of_result(eqn, side)), products.axes(eqn, side).summed
+            own, summed = (
+                view.then(products.operand_of_result(eqn, side)),
+                products.axes(eqn, side).summed,
+            )
             if (step := self.matrix(atom, own, summed) if own else None) is None:
                 return None
             sides.append((bool(self.arguments[-1].operand.stride), step))

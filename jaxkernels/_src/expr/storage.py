@@ -4,7 +4,7 @@ from collections.abc import Set
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxkernels._src.expr import layer, operations, reading
+from jaxkernels._src.expr import layer, operations, products, reading
 from jaxkernels._src.expr.expression import REDUCTIONS
 from jaxkernels._src.graph import editing, flattening, views
 from jaxkernels._src.graph.equations import Atom, kind, type_of
@@ -27,6 +27,10 @@ def is_reduction(eqn: JaxprEqn) -> bool:
     return is_known and type_of(eqn.outvars[0]).size < type_of(eqn.invars[0]).size
 
 
+def scores(graph: Graph) -> products.Scores:
+    return products.find(graph, _LEAST_SIZE, reading.is_elementwise)
+
+
 def _is_computable(eqn: JaxprEqn) -> bool:
     is_concatenation = kind(eqn) == "concatenate" and all(map(reading.dtype_of, eqn.invars))
     return is_concatenation or reading.is_elementwise(eqn)
@@ -34,8 +38,8 @@ def _is_computable(eqn: JaxprEqn) -> bool:
 
 class Storage:
     def __init__(self, graph: Graph, pinned: Set[Var]) -> None:
-        self._graph = graph
-        eqns = list(filter(_is_computable, graph.eqns))
+        self._graph, self.scores = graph, scores(graph)
+        eqns = [e for e in graph.eqns if _is_computable(e) or self._gives_scores(e)]
         # What a sweep can compute one element at a time, and that of it which is not stored.
         self.computable = {eqn.outvars[0] for eqn in eqns}
         self.lazy = set(filter(is_large, self.computable)) - self._in_memory() - pinned
@@ -53,16 +57,35 @@ class Storage:
         for eqn in eqns:
             self._limit(eqn)
 
+    def _gives_scores(self, eqn: JaxprEqn) -> bool:
+        return id(eqn) in self.scores.equations and eqn.outvars[0] in self.scores.values
+
     def _in_memory(self) -> set[Var]:
         """What is returned or read from memory, or is used several times over by a broadcast."""
-        found = set(self._graph.results)
+        found, scores, masks = set(self._graph.results), self.scores.values, self._masks()
         for eqn in reversed(self._graph.eqns):
-            size = getattr(eqn.outvars[0].aval, "size", 0) if eqn.outvars else 0
-            is_move = kind(eqn) in views.MOVES
-            if flattening.reads_memory(eqn) or (is_move and not found.isdisjoint(eqn.outvars)):
-                found.update(editing.variables(eqn.invars))
+            inputs, is_move = editing.variables(eqn.invars), kind(eqn) in views.MOVES
+            if id(eqn) in self.scores.equations:
+                found.update(v for v in inputs if v not in scores)
+            elif flattening.reads_memory(eqn) or (is_move and not found.isdisjoint(eqn.outvars)):
+                found.update(inputs)
             elif is_move or reading.is_elementwise(eqn):
-                found.update(v for v in editing.variables(eqn.invars) if type_of(v).size < size)
+                size = getattr(eqn.outvars[0].aval, "size", 0)
+                found.update(v for v in inputs if type_of(v).size < size and v not in masks)
+            if not (id(eqn) in self.scores.equations or is_reduction(eqn)) and scores.isdisjoint(
+                eqn.outvars
+            ):
+                # Left to compute them as it goes, XLA would repeat their product.
+                found.update(scores.intersection(inputs))
+        return found
+
+    def _masks(self) -> set[Var]:
+        """The booleans and integers that follow from small arrays alone, as a causal mask does."""
+        found = set[Var]()
+        for eqn in self._graph.eqns if self.scores.values else ():
+            is_step = kind(eqn) in views.MOVES or not self.computable.isdisjoint(eqn.outvars)
+            if is_step and all(atom in found for atom in filter(is_large, eqn.invars)):
+                found.update(v for v in eqn.outvars if reading.dtype_of(v) not in operations.FLOATS)
         return found
 
     def _inputs(self, eqn: JaxprEqn) -> list[Var]:
@@ -71,16 +94,15 @@ class Storage:
     def _limit(self, eqn: JaxprEqn) -> None:
         """Stores the largest inputs of `eqn`, until it is cheap enough to compute again."""
         result, inputs = eqn.outvars[0], dict.fromkeys(self._inputs(eqn))
-        waiting = sorted(
-            (v for v in inputs if v in self.lazy),
-            key=lambda v: (self._read(v), len(self._equations[v])),
-        )
+        lazy = [v for v in inputs if v in self.lazy]
+        # Scores take far longer to store than to compute, however many tensors they read.
+        waiting = [v for v in lazy if v not in self.scores.values]
+        waiting.sort(key=lambda v: (self._read(v), len(self._equations[v])))
         while True:
-            own = (self._sources[v] if v in waiting else [v] for v in inputs)
+            own = (self._sources[v] if v in self.lazy else [v] for v in inputs)
             self._sources[result] = {source: None for sources in own for source in sources}
-            self._equations[result] = frozenset([result]).union(
-                *(self._equations[v] for v in waiting)
-            )
+            earlier = (self._equations[v] for v in lazy if v in self.lazy)
+            self._equations[result] = frozenset([result]).union(*earlier)
             is_cheap = self._read(result) <= _MAX_TENSORS * type_of(result).size
             if not waiting or (is_cheap and len(self._equations[result]) <= _MAX_EQUATIONS):
                 return
@@ -101,7 +123,8 @@ class Storage:
         result = eqn.outvars[0]
         if not any(map(is_large, (*eqn.invars, result))):
             return False
-        if is_reduction(eqn) and type_of(result).size > 1:
+        has_scores = not self.scores.values.isdisjoint((result, *editing.variables(eqn.invars)))
+        if has_scores or (is_reduction(eqn) and type_of(result).size > 1):
             return True
         return not self.images.isdisjoint(self.sources(eqn)) or self._feeds_a_layer(result)
 

@@ -9,7 +9,6 @@ Whatever does not fit one stays with XLA.
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -18,10 +17,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jaxkernels._src.expr import expression, reading, storage
-from jaxkernels._src.expr.expression import REDUCTIONS, Step
+from jaxkernels._src.expr import expression, reading, storage, targets
+from jaxkernels._src.expr.attention_kernel import Attention
+from jaxkernels._src.expr.expression import REDUCTIONS
+from jaxkernels._src.expr.layouts import Layouts
 from jaxkernels._src.expr.reading import Argument, Reader
 from jaxkernels._src.expr.sweep_kernel import ELEMENTS, ROWS, Sweep
+from jaxkernels._src.expr.targets import Target
 from jaxkernels._src.graph import building, editing, views
 from jaxkernels._src.graph.building import Replacement
 from jaxkernels._src.graph.equations import Atom, kind, type_of
@@ -29,12 +31,6 @@ from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.graph.views import View
 from jaxkernels._src.native import primitive
 
-# Vectors along fewer columns would be mostly empty, and more would not stay in the cache.
-_LEAST_COLUMNS, _MOST_COLUMNS = 8, 1 << 16
-# A row that is not reduced is widened to the first, where it can be, and narrowed to the second.
-_WIDE_ROW, _LONG_ROW = 16, 1 << 12
-# A reduction that leaves a larger share of the elements to XLA gains nothing.
-_LEAST_PIXELS = 4
 _MAX_STEPS = 256
 
 
@@ -42,11 +38,7 @@ class _Output(NamedTuple):
     variable: Var
     # The kernel's own result. A reduction may leave the rest of its work to XLA.
     array: Var
-    step: int
-    form: str
-    # For each element of `array`, the element of `variable` that it is or adds to.
-    view: View
-    reduction: str = ""
+    target: Target
 
 
 @dataclasses.dataclass(eq=False)
@@ -56,7 +48,6 @@ class _Group:
     place: JaxprEqn
     level: int
     reader: Reader
-    # Those of an image, over which results are reduced. It is 0 until there is such a result.
     pixels: int = 0
     outputs: list[_Output] = dataclasses.field(default_factory=list)
 
@@ -66,8 +57,7 @@ class _Planner:
         self._graph, self._storage = graph, storage.Storage(graph, pinned)
         self.outputs: dict[Var, tuple[_Group, _Output]] = {}
         self._aliases: dict[Var, tuple[Var, View]] = {}
-        # For a value that is not stored, the order in memory of the tensor that it comes from.
-        self._layouts: dict[Var, View] = {}
+        self._layouts = Layouts(graph, self._aliases)
         # How many sweeps must run in turn to give a value. Those of one level are independent.
         self._levels: dict[Var, int] = {}
         self._readers: dict[tuple[int, Var], _Group] = {}
@@ -81,120 +71,87 @@ class _Planner:
         # No sweep may carry an effect ahead of an earlier one.
         level = max(self._levels.values(), default=0) + 1 if eqn.effects else 0
         self._levels |= dict.fromkeys(eqn.outvars, level or self._level(eqn.invars))
-        if storage.is_reduction(eqn):
-            self._add(eqn, eqn.invars[0])
-        elif eqn.outvars and (result := eqn.outvars[0]) in self._storage.computable:
-            if layout := self._layout_of_result(eqn):
-                self._layouts[result] = layout
-            if not layout or result not in self._storage.lazy:
-                if layout:
-                    self._add(eqn, result)
-                self._storage.lazy.discard(result)
-                self._layouts.pop(result, None)
+        scores = self._storage.scores
+        if eqn.outvars and (result := eqn.outvars[0]) in self._storage.computable:
+            if not (is_readable := self._layouts.follow(eqn)) or result not in self._storage.lazy:
+                self._store(eqn, is_readable)
+        elif storage.is_reduction(eqn) or id(eqn) in scores.equations:
+            inputs = editing.variables(eqn.invars)
+            atom = next((v for v in inputs if v in scores.values), eqn.invars[0])
+            if not self._add(eqn, atom) and self._layouts.product(atom):
+                self._store(self._graph.producer(self._graph.source(atom)[0]), True)
+                self._add(eqn, atom)
 
-    def _layout(self, atom: Atom) -> View:
-        """Where in memory each element of `atom` comes from. Its own axes stay apart in it."""
-        source, view = self._graph.source(atom)
-        if not isinstance(source, Var):
-            return view
-        inner = self._aliases[source][1] if source in self._aliases else self._layouts.get(source)
-        return (inner and view.then(inner)) or view
+    def _store(self, eqn: Any, is_readable: bool) -> None:
+        if is_readable:
+            self._add(eqn, eqn.outvars[0])
+        self._storage.lazy.discard(eqn.outvars[0])
+        self._layouts.forget(eqn.outvars[0])
 
-    def _layout_of_result(self, eqn: JaxprEqn) -> View | None:
-        shape = type_of(eqn.outvars[0]).shape
-        if kind(eqn) != "concatenate":
-            layouts = [self._layout(a) for a in eqn.invars if type_of(a).shape == shape]
-            return max(layouts, key=lambda layout: layout.elements, default=View.whole(shape))
-        first = self._layout(eqn.invars[0]).reshaped(type_of(eqn.invars[0]).shape)
-        order = first.order if first else range(len(shape))
-        if [axis for axis in order if shape[axis] > 1][-1:] != [eqn.params["dimension"]]:
-            return None
-        places = [order.index(axis) for axis in range(len(shape))]
-        return View.whole([shape[axis] for axis in order]).transposed(places)
-
-    def _add(self, eqn: JaxprEqn, atom: Atom) -> None:
-        """Computes `atom` in a sweep, and stores it or applies the reduction `eqn` to it."""
+    def _add(self, eqn: JaxprEqn, atom: Atom) -> bool:
+        """Computes `atom` in a sweep, and stores it or hands it to a reduction or product."""
         sources = self._storage.sources(eqn)
-        layout, level = self._layout(atom), self._level(sources) + 1
-        # From the positions of a sweep, which follow the memory, to the elements of `atom`.
-        view = View.whole(layout.shape).transposed(layout.order)
+        level, is_worth = self._level(sources) + 1, self._storage.is_worth_a_sweep(eqn)
         groups = [self.outputs[v][0] for v in sources if v in self.outputs]
-        if layout.elements == layout.size and self._storage.is_worth_a_sweep(eqn):
+        if is_worth:
             groups += [self._readers[level, v] for v in sources if (level, v) in self._readers]
-            if columns := _columns(view, _reduced(eqn, view)):
-                reader = Reader(self._graph, view.size // columns, columns, self._aliases)
-                groups.append(_Group(eqn, level, reader))
-        for group in dict.fromkeys(groups):
-            if self._join(group, eqn, atom, view):
-                self._readers |= {(group.level, v): group for v in sources if storage.is_large(v)}
-                return
+        for space in self._layouts.spaces(eqn, atom) if groups or is_worth else ():
+            view, columns = space.view, space.columns
+            reader = Reader(self._graph, view.size // (columns or 1), columns, self._aliases)
+            new = [_Group(eqn, level, reader)] if columns and is_worth else []
+            for group in dict.fromkeys([*groups, *new]):
+                if self._join(group, eqn, atom, view):
+                    self._readers |= {
+                        (group.level, v): group for v in sources if storage.is_large(v)
+                    }
+                    self._layouts.settle(atom, space)
+                    return True
+        return False
+
+    def _target(
+        self, reader: Reader, eqn: JaxprEqn, atom: Atom, view: View, pixels: int
+    ) -> Target | None:
+        variable = eqn.outvars[0]
+        is_per_row = atom is variable and view.size == reader.rows
+        if view.size != reader.rows * reader.columns and not is_per_row:
+            return None
+        positions = View.along([*view.axes, (reader.columns, 0)]) if is_per_row else view
+        step = reader.read(atom, positions, lambda v: v is variable or v in self._storage.lazy)
+        if kind(eqn) in REDUCTIONS:
+            return targets.reduction(reader, eqn, step, view, pixels)
+        if atom is not variable:
+            return targets.product(reader, eqn, atom, step, view, pixels)
+        if not reader.steps[step].inputs or (
+            is_per_row and not reader.finish([step])[0].is_per_row[-1]
+        ):
+            return None
+        return Target(step, ROWS if is_per_row else ELEMENTS, view)
 
     def _join(self, group: _Group, eqn: JaxprEqn, atom: Atom, view: View) -> bool:
         reader, variable = group.reader.branch(), eqn.outvars[0]
-        rows, columns = reader.rows, reader.columns
-        reduction, is_per_row = kind(eqn) if atom is not variable else "", view.size == rows
-        if view.size != rows * columns and (reduction or not is_per_row):
-            return False
-        positions = View.along([*view.axes, (columns, 0)]) if is_per_row else view
-        step = reader.read(atom, positions, lambda v: v is variable or v in self._storage.lazy)
+        target = self._target(reader, eqn, atom, view, group.pixels)
         new = reader.arguments[len(group.reader.arguments) :]
-        if len(reader.steps) > _MAX_STEPS or self._level([a.atom for a in new]) >= group.level:
+        if not target or len(reader.steps) > _MAX_STEPS or any(map(reader.wastes_memory, new)):
             return False
-        if any(map(reader.wastes_memory, new)) or not (reduction or reader.steps[step].inputs):
+        atoms = [argument.atom for argument in new]
+        if self._level(atoms) >= group.level or any(map(self._layouts.product, atoms)):
             return False
-        if is_per_row and not reader.finish([step])[0].is_per_row[-1]:
+        pixels, shared = target.pixels or group.pixels, targets.rows_of_a_matrix(reader)
+        forms = {target.form, *(output.target.form for output in group.outputs)}
+        if shared and (
+            shared % (pixels or 1) or shared < targets.LEAST_PIXELS or forms & {*REDUCTIONS}
+        ):
             return False
-        form, dtype, pixels = ROWS if is_per_row else ELEMENTS, reading.dtype_of(variable), 0
-        if reduction:
-            target = _reduced(eqn, view)
-            if not (parts := target and target.split(rows, columns)):
-                return False
-            if not any(parts[1].strides):
-                form, view = ROWS, parts[0]
-                is_whole = view.elements == rows
-                dtype, name = (dtype, variable) if is_whole else ("float32", None)
-                step = reader.add(Step(reduction, dtype, (step,)), name, target)
-            else:
-                *kept, (pixels, stride) = parts[0].axes or [(1, 1)]
-                if stride or pixels < _LEAST_PIXELS or group.pixels not in (0, pixels):
-                    return False
-                form, dtype, view = reduction, "float32", View.along([*kept, *parts[1].axes])
-        group.reader, group.pixels = reader, pixels or group.pixels
-        array = Var(jax.core.ShapedArray((view.size,), jnp.dtype(dtype)))
-        group.outputs.append(output := _Output(variable, array, step, form, view, reduction))
+        group.reader, group.pixels = reader, pixels
+        dtype = "float32" if target.form in REDUCTIONS else reader.steps[target.step].dtype
+        array = Var(jax.core.ShapedArray((target.view.size,), jnp.dtype(dtype)))
+        group.outputs.append(output := _Output(variable, array, target))
         for own in (variable, array):
             self.outputs[own], self._levels[own] = (group, output), group.level
-        if view.inverse and dtype == reading.dtype_of(variable):
-            self._aliases[variable] = array, view.inverse
+        if target.view.inverse and dtype == reading.dtype_of(variable):
+            self._aliases[variable] = array, target.view.inverse
         self._storage.images.add(variable)
         return True
-
-
-def _reduced(eqn: JaxprEqn, view: View) -> View | None:
-    """For a `view` of a reduction's argument, the element of the result that each one adds to."""
-    if kind(eqn) not in REDUCTIONS:
-        return None
-    shape, axes = type_of(eqn.invars[0]).shape, eqn.params["axes"]
-    kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
-    return view.then(views.broadcast(kept, shape))
-
-
-def _columns(view: View, reduced: View | None) -> int | None:
-    """The length of a row, for a new sweep that starts with this work."""
-    sizes = [size for size in view.shape if size > 1]
-    if reduced and any(reduced.strides):
-        # The sweep takes the longest run of reduced axes, and XLA any others.
-        axes = reduced.merged.axes
-        _, longest = max((size * (not stride), i) for i, (size, stride) in enumerate(axes))
-        sizes = [math.prod(size for size, _ in axes[longest + 1 :] or axes[longest:])]
-        if longest == len(axes) - 1 and sizes[0] <= _MOST_COLUMNS:
-            return sizes[0] if sizes[0] >= _LEAST_COLUMNS else None
-    columns = sizes.pop() if sizes else 1
-    while sizes and columns < _WIDE_ROW:
-        columns *= sizes.pop()
-    if columns > _LONG_ROW and not (reduced and reduced.merged.strides[-1]):
-        columns = next(n for n in range(_LONG_ROW, 0, -1) if columns % n == 0)
-    return columns if _LEAST_COLUMNS <= columns <= _MOST_COLUMNS else None
 
 
 def _used(graph: Graph, outputs: dict[Var, tuple[_Group, _Output]]) -> set[Var]:
@@ -208,7 +165,8 @@ def _used(graph: Graph, outputs: dict[Var, tuple[_Group, _Output]]) -> set[Var]:
         if variable in outputs:
             group, output = outputs[variable]
             steps = (
-                group.reader.steps[i] for i in expression.needed(group.reader.steps, [output.step])
+                group.reader.steps[i]
+                for i in expression.needed(group.reader.steps, [output.target.step])
             )
             arguments = (
                 group.reader.arguments[s.detail] for s in steps if s.operation == "operand"
@@ -222,11 +180,13 @@ def _used(graph: Graph, outputs: dict[Var, tuple[_Group, _Output]]) -> set[Var]:
 def _replacements(
     graph: Graph, group: _Group, outputs: Sequence[_Output], computed: list[Var]
 ) -> Iterator[tuple[Any, Replacement]]:
-    whole, arguments, variables = group.reader.finish([output.step for output in outputs])
+    whole, arguments, variables = group.reader.finish([output.target.step for output in outputs])
     computed += variables
-    rows, pixels = group.reader.rows, group.pixels or group.reader.rows
-    forms = tuple(output.form for output in outputs)
-    sweep = Sweep((rows // pixels, pixels, group.reader.columns), whole, forms)
+    rows = group.reader.rows
+    pixels = group.pixels or targets.rows_of_a_matrix(group.reader) or rows
+    forms = tuple(output.target.form for output in outputs)
+    kernel = Attention if "dot_general" in whole.operations else Sweep
+    sweep = kernel((rows // pixels, pixels, group.reader.columns), whole, forms)
 
     def run(*arrays: jax.Array) -> list[jax.Array]:
         results = primitive.run(sweep, *map(Argument.prepared, arguments, arrays))
@@ -234,14 +194,19 @@ def _replacements(
 
     yield group.place, Replacement(run, [a.atom for a in arguments], [o.array for o in outputs])
     for output in outputs:
-        finish = Replacement(functools.partial(_finish, output), [output.array], [output.variable])
+        name = kind(graph.producer(output.variable))
+        finish = Replacement(
+            functools.partial(_finish, output, name), [output.array], [output.variable]
+        )
         yield graph.producer(output.variable), finish
 
 
-def _finish(output: _Output, array: jax.Array) -> jax.Array:
-    view, result = output.view, type_of(output.variable)
+def _finish(output: _Output, name: str, array: jax.Array) -> jax.Array:
+    view, result = output.target.view, type_of(output.variable)
     if axes := [axis for axis, (size, stride) in enumerate(view.axes) if size > 1 and not stride]:
-        array = getattr(lax, output.reduction)(array.reshape(view.shape), axes)
+        array = getattr(lax, name if name in REDUCTIONS else "reduce_sum")(
+            array.reshape(view.shape), axes
+        )
         view = view.transposed([axis for axis in range(len(view.shape)) if axis not in axes])
     whole: jax.Array = views.undone(view, array, result.shape).astype(result.dtype)
     return whole

@@ -39,7 +39,7 @@ def check_program(primitive: Primitive) -> None:
 
 
 def check_results(primitive: Primitive) -> None:
-    """Makes `checkify` look for NaN in the results of `primitive`, as in those of `lax`'s layers."""
+    """Makes `checkify` look for NaN in the results of `primitive`, as in those of `lax`."""
 
     def rule(*args: Any, **params: Any) -> Any:
         results = primitive.bind(*_arrays(args), **params)

@@ -8,6 +8,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from jaxkernels._src.graph import editing
+from jaxkernels._src.graph.equations import Atom
 
 _known: weakref.WeakKeyDictionary[Jaxpr, "Identity"] = weakref.WeakKeyDictionary()
 
@@ -60,7 +61,7 @@ def _of_constant(value: Any) -> Hashable:
     return np.asarray(value).tobytes() if is_number and np.ndim(value) == 0 else SameObject(value)
 
 
-def of_atom(atom: editing.Atom) -> Hashable:
+def of_atom(atom: Atom) -> Hashable:
     return atom if isinstance(atom, Var) else (atom.aval, _of_constant(atom.val))
 
 

@@ -45,6 +45,18 @@ def shared(jaxpr: Jaxpr) -> Jaxpr:
     return writer.finish()
 
 
+def as_broadcast(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
+    """Writes an `iota` of several axes as a broadcast one of one axis, which a kernel can read."""
+    if kind(eqn) != "iota" or len(shape := eqn.params["shape"]) < 2:
+        return None
+    axis, result = eqn.params["dimension"], type_of(eqn.outvars[0])
+    if result.sharding.mesh.explicit_axes or result.weak_type:
+        return None
+    return Replacement(
+        lambda: lax.broadcast_in_dim(lax.iota(result.dtype, shape[axis]), shape, [axis]), []
+    )
+
+
 def with_short_moves(jaxpr: Jaxpr) -> Jaxpr:
     """Each run of transposes and reshapes becomes one transpose at most, as XLA may not see."""
 

@@ -16,11 +16,8 @@ from jaxkernels._src.accelerate.rules.match import Context, Match
 from jaxkernels._src.expr.layer import Layer
 from jaxkernels._src.graph.building import Replacement
 from jaxkernels._src.graph.equations import type_of
-from jaxkernels._src.graph.views import View
 from jaxkernels._src.native import primitive
 from jaxkernels._src.ops.conv import from_lax, layers
-from jaxkernels._src.ops.conv.problem import UNIT_WINDOW, Problem, WeightLayout
-
 
 
 def convolution(eqn: JaxprEqn, context: Context) -> Match:

@@ -100,7 +100,10 @@ class _Operand(NamedTuple):
 
 
 def _operand(context: Context, atom: Atom, batch: View, outer: View, inner: View) -> _Operand:
-    sizes, whole = (batch.size, outer.size, inner.size), View.along([*batch.axes, *outer.axes, *inner.axes])
+    sizes, whole = (
+        (batch.size, outer.size, inner.size),
+        View.along([*batch.axes, *outer.axes, *inner.axes]),
+    )
     for source, view in (context.graph.source(atom, whole), (atom, whole)):
         if parts := view.split(*sizes):
             side = Side(*parts)
@@ -114,7 +117,10 @@ def _operand(context: Context, atom: Atom, batch: View, outer: View, inner: View
 
 def _in_memory_order(context: Context, eqn: JaxprEqn, side: int, axes: View) -> list[int]:
     """Some axes of an operand, from the one whose elements lie farthest apart."""
-    steps = [context.graph.source(eqn.invars[side], axes.transposed([a]))[1].strides for a in range(len(axes.shape))]
+    steps = [
+        context.graph.source(eqn.invars[side], axes.transposed([a]))[1].strides
+        for a in range(len(axes.shape))
+    ]
     return View(axes.shape, tuple(min(own, default=0) for own in steps)).order
 
 
@@ -130,7 +136,9 @@ def product(eqn: JaxprEqn, context: Context) -> Match:
         return "no sweep could take it with the work on its scores"
     is_weight = [*map(context.is_weight, eqn.invars)]
     # The right side's free axes go along the vectors.
-    right = is_weight.index(True) if sum(is_weight) == 1 else int(free[1] >= min(free[0], _FEW_COLUMNS))
+    right = (
+        is_weight.index(True) if sum(is_weight) == 1 else int(free[1] >= min(free[0], _FEW_COLUMNS))
+    )
     if types[0].ndim == 2 < types[1].ndim and batch == 1 and not any(is_weight):
         right = 0
     left, is_packed = 1 - right, is_weight[right] and batch == 1
@@ -141,28 +149,46 @@ def product(eqn: JaxprEqn, context: Context) -> Match:
     # The order of the left side's rows is free, so it stays that of the result.
     orders[left] = sorted(orders[left])
     x, weight = (
-        _operand(context, eqn.invars[s], axes[s].batch, axes[s].free.transposed(orders[s]), axes[s].summed.transposed(summed))
+        _operand(
+            context,
+            eqn.invars[s],
+            axes[s].batch,
+            axes[s].free.transposed(orders[s]),
+            axes[s].summed.transposed(summed),
+        )
         for s in (left, right)
     )
     count, first = len(axes[0].batch.shape), len(axes[0].batch.shape) + len(orders[0])
     places = [[count + a for a in orders[0]], [first + a for a in orders[1]]]
     layout = View.whole(types[2].shape).transposed([*range(count), *places[left], *places[right]])
-    chosen, is_swapped = _kernel(x.side, weight.side, (str(types[left].dtype), str(types[right].dtype)), types[2].dtype)
+    chosen, is_swapped = _kernel(
+        x.side, weight.side, (str(types[left].dtype), str(types[right].dtype)), types[2].dtype
+    )
     if is_swapped:
         x, weight = weight, x
-        layout = View.whole(types[2].shape).transposed([*range(count), *places[right], *places[left]])
+        layout = View.whole(types[2].shape).transposed(
+            [*range(count), *places[right], *places[left]]
+        )
     run = functools.partial(_run, chosen, x, weight, layout, types[2].shape)
     return Replacement(run, [x.atom, weight.atom])
 
 
-def _xla_is_as_fast(types: Sequence[Any], batch: int, rows: int, depth: int, columns: int, is_packed: bool) -> str | None:
+def _xla_is_as_fast(
+    types: Sequence[Any], batch: int, rows: int, depth: int, columns: int, is_packed: bool
+) -> str | None:
     if types[0].dtype.itemsize < 4 and target.has_matrix_unit():
         return "XLA may use this processor's matrix unit"
     is_thin = rows < _FEW_ROWS and not is_packed
-    return "XLA is as fast" if is_thin or depth == 1 or (batch > 1 and columns < _FEW_COLUMNS) else None
+    return (
+        "XLA is as fast"
+        if is_thin or depth == 1 or (batch > 1 and columns < _FEW_COLUMNS)
+        else None
+    )
 
 
-def _kernel(left: Side, right: Side, dtypes: tuple[str, str], dtype: Any) -> tuple[primitive.Chosen, bool]:
+def _kernel(
+    left: Side, right: Side, dtypes: tuple[str, str], dtype: Any
+) -> tuple[primitive.Chosen, bool]:
     """The kernel, and whether it takes the sides in the other order, for the transposed result."""
     (batch, rows, depth), columns = (view.size for view in left), right.outer.size
 
@@ -173,15 +199,25 @@ def _kernel(left: Side, right: Side, dtypes: tuple[str, str], dtype: Any) -> tup
     def is_transposed_matrix(side: Side) -> bool:
         return View.along([*side.inner.axes, *side.outer.axes], side.batch.offset).is_whole
 
-    if batch == 1 and depth >= _LONG_SUM * min(rows, columns) and all(map(is_transposed_matrix, (left, right))):
+    if (
+        batch == 1
+        and depth >= _LONG_SUM * min(rows, columns)
+        and all(map(is_transposed_matrix, (left, right)))
+    ):
         # JAX writes a weight's gradient with the cotangent first, and then transposes the result.
         layout = WeightLayout((1, columns, 1, rows), (rows * columns, rows, rows, 1))
         sums = problem(depth, layout, (dtypes[1], dtypes[0]))
-        return layers.WeightGradient("dense weight gradient", sums, (columns, rows), str(dtype)), True
+        return layers.WeightGradient(
+            "dense weight gradient", sums, (columns, rows), str(dtype)
+        ), True
     core = Product(left, right, dtypes)
     if columns <= _FEW_COLUMNS and left == Side.of_rows(rows, depth) and (packing := core.packing):
-        return layers.convolution("dense", problem(rows, packing.layout, dtypes), core.shape, dtype), False
-    return Layer("dense" if batch == 1 else "matrix product", core, Expression.storing(dtype)), False
+        return layers.convolution(
+            "dense", problem(rows, packing.layout, dtypes), core.shape, dtype
+        ), False
+    return Layer(
+        "dense" if batch == 1 else "matrix product", core, Expression.storing(dtype)
+    ), False
 
 
 def _run(chosen: Any, x: _Operand, weight: _Operand, layout: View, shape: Any, *arrays: Any) -> Any:

@@ -50,7 +50,9 @@ def multiply(
             if meanwhile:
                 meanwhile(number, k, step)
 
-        sums.add_tap(rows.of_tile(first, tile.rows), panel, 0, words, step=rows.step, meanwhile=hook)
+        sums.add_tap(
+            rows.of_tile(first, tile.rows), panel, 0, words, step=rows.step, meanwhile=hook
+        )
         yield number, first, sums
 
 

@@ -7,7 +7,6 @@ the type float32 whatever it holds.
 """
 
 import dataclasses
-
 from typing import Any
 
 import jax.numpy as jnp
@@ -71,7 +70,11 @@ class Dot:
 def _part(words: Value, dtype: str, i: int) -> Value:
     """The `i`th value of each word, widened."""
     bits = words.cast("bitcast", I32) >> (8 * jnp.dtype(dtype).itemsize * i)
-    return (bits << 16).cast("bitcast", F32) if dtype == "bfloat16" else refs.rounded(bits, jnp.dtype(dtype))
+    return (
+        (bits << 16).cast("bitcast", F32)
+        if dtype == "bfloat16"
+        else refs.rounded(bits, jnp.dtype(dtype))
+    )
 
 
 FLOAT32 = Dot("float32", "float32", "float32")
@@ -92,8 +95,15 @@ def choose(on: Target, inputs: str, weights: str) -> Dot:
 def precision_refusal(precision: Any, dtype: Any = None) -> str | None:
     """Why no kernel multiplies operands of `dtype` as `precision` asks."""
     presets = lax.DotAlgorithmPreset
-    as_they_are = {"bfloat16": presets.BF16_BF16_F32, "float16": presets.F16_F16_F32}.get(str(dtype))
-    if type(precision) is tuple or precision in (None, presets.DEFAULT, presets.F32_F32_F32, as_they_are):
+    as_they_are = {"bfloat16": presets.BF16_BF16_F32, "float16": presets.F16_F16_F32}.get(
+        str(dtype)
+    )
+    if type(precision) is tuple or precision in (
+        None,
+        presets.DEFAULT,
+        presets.F32_F32_F32,
+        as_they_are,
+    ):
         return None
     return f"the kernels multiply and add in float32, not as precision={precision} asks"
 

@@ -38,7 +38,10 @@ class Matrix:
 def as_words(ref: Ref) -> Ref:
     """A view whose last axis counts words. Its other strides must be whole words."""
     depth = 4 // ref.dtype.itemsize
-    shape, strides = [*ref.shape[:-1], ref.shape[-1] // depth], [s // depth for s in ref.strides[:-1]]
+    shape, strides = (
+        [*ref.shape[:-1], ref.shape[-1] // depth],
+        [s // depth for s in ref.strides[:-1]],
+    )
     return ref.reinterpreted(jnp.float32).view(shape, [*strides, 1])
 
 
@@ -55,10 +58,14 @@ def _words_along(source: Ref, count: int, dtype: str) -> Value:
     return _narrow(source, count, dtype).padded(ceil_div(count, depth) * depth).reinterpreted(F32)
 
 
-def _words_across(matrix: Matrix, inner: Index, count: int, at: Index, lanes: int, dtype: str) -> Value:
+def _words_across(
+    matrix: Matrix, inner: Index, count: int, at: Index, lanes: int, dtype: str
+) -> Value:
     """A word for each of so many `lanes`, from `count` lines. Zeros fill it up."""
     parts = [_narrow(matrix.line(inner + i).shift(at), lanes, dtype) for i in range(count)]
-    parts += [values.constant(parts[0].element, 0, lanes)] * (4 // jnp.dtype(dtype).itemsize - count)
+    parts += [values.constant(parts[0].element, 0, lanes)] * (
+        4 // jnp.dtype(dtype).itemsize - count
+    )
     return values.interleave(parts).reinterpreted(F32)
 
 
@@ -67,7 +74,11 @@ def copy(destination: Ref, matrix: Matrix, inners: int, dtype: str) -> None:
 
     Either axis of `destination` may be its run of memory.
     """
-    outers, depth, lanes = destination.shape[0], 4 // jnp.dtype(dtype).itemsize, kernel.target().lanes
+    outers, depth, lanes = (
+        destination.shape[0],
+        4 // jnp.dtype(dtype).itemsize,
+        kernel.target().lanes,
+    )
     has_rows, width = destination.strides[1] == 1, min(outers, lanes)
     if matrix.along_inner and has_rows:
         for i in loop(outers):

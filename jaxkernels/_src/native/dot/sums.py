@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from jaxkernels._src.native import kernel, values
 from jaxkernels._src.native.control import Variable, either, loop, pieces, when
+from jaxkernels._src.native.dot.tiles import UNROLLED_INPUTS, Lanes, Tile
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value, fma
-from jaxkernels._src.native.dot.tiles import UNROLLED_INPUTS, Lanes, Tile
 
 
 def _steps(channels: int, start: Index, stop: Index) -> Iterator[tuple[Index, int]]:
@@ -31,9 +31,7 @@ class Sums:
         elif tile.along is Lanes.GROUP_INPUTS:
             count, lanes = tile.outputs, tile.input_lanes
         zeros = values.constant(tile.dot.sum_element, 0, lanes)
-        self._sums = [
-            [Variable(zeros) for _ in range(count)] for _ in range(rows or tile.rows)
-        ]
+        self._sums = [[Variable(zeros) for _ in range(count)] for _ in range(rows or tile.rows)]
 
     def add_tap(
         self,
@@ -47,8 +45,9 @@ class Sums:
     ) -> None:
         """Adds each row's input channels times one tap's `(inputs, width)` weights.
 
-        Only a tile along the outputs takes a `step` between channels, or a range of them, which must
-        start at a multiple of four. It calls `meanwhile` with the first and the count of the channels of each step.
+        Only a tile along the outputs takes a `step` between channels, or a range of them, which
+        must start at a multiple of four. It calls `meanwhile` with the first and the count of the
+        channels that it has just added.
         """
         tile = self._tile
         if tile.along is Lanes.INPUTS:
@@ -84,7 +83,9 @@ class Sums:
                 factors = [weights[first + k].shift(s).load(tile.lanes) for s in tile.starts]
                 for row, vector in zip(self._sums, channels, strict=True):
                     for total, factor in zip(row, factors, strict=True):
-                        total.value = tile.dot.multiply_add(total.value, vector[[k] * tile.lanes], factor)
+                        total.value = tile.dot.multiply_add(
+                            total.value, vector[[k] * tile.lanes], factor
+                        )
             first += width
 
     def add_outer(self, inputs: Sequence[Ref], panel: Ref) -> None:

@@ -146,7 +146,9 @@ def along_inputs(target: Target, groups: int, inputs: int, outputs: int) -> Tile
     return Tile(groups, inputs, outputs, Lanes.INPUTS, _rows(target, width), width, width)
 
 
-def along_outputs(target: Target, groups: int, inputs: int, outputs: int, dot: Dot = FLOAT32) -> Tile:
+def along_outputs(
+    target: Target, groups: int, inputs: int, outputs: int, dot: Dot = FLOAT32
+) -> Tile:
     lanes = min(target.lanes, outputs)
     needed = ceil_div(outputs, lanes)
 
@@ -168,7 +170,9 @@ def for_matrices(target: Target, rows: int, inputs: int, outputs: int, dot: Dot)
     vectors = min(ceil_div(outputs, lanes), 4 if target.registers > 16 else 2)
     # Rows that lie evenly apart share one pointer.
     height = even_size(rows, _rows(target, vectors, 12))
-    return Tile(1, inputs, outputs, Lanes.OUTPUTS, height, min(vectors * lanes, outputs), lanes, dot)
+    return Tile(
+        1, inputs, outputs, Lanes.OUTPUTS, height, min(vectors * lanes, outputs), lanes, dot
+    )
 
 
 def _rows(target: Target, vectors: int, most: int = _MAX_ROWS) -> int:

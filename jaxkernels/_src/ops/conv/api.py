@@ -12,8 +12,8 @@ from jax.typing import DTypeLike
 from jaxkernels._src import arguments, batch_axes, dispatch
 from jaxkernels._src.arguments import Array, DataFormat, Float, Int, Ints, Precision
 from jaxkernels._src.native import choice
-from jaxkernels._src.ops.conv import activations, drop_in, matrix_unit, primitives
 from jaxkernels._src.native.dot import instructions
+from jaxkernels._src.ops.conv import activations, drop_in, matrix_unit, primitives
 from jaxkernels._src.ops.conv import spec as specs
 from jaxkernels._src.ops.conv.spec import Activation, Boundary, ConvSpec, Options, cast_weight
 from jaxkernels._src.windows import Padding

@@ -117,7 +117,12 @@ def run(
     assert layout is not None
     layout = dataclasses.replace(layout, flipped=flipped)
     task = Problem(
-        x.shape[0], problem.planar(windows), layout, False, problem.is_exact(call.precision), (str(x.dtype), str(rhs.dtype))
+        x.shape[0],
+        problem.planar(windows),
+        layout,
+        False,
+        problem.is_exact(call.precision),
+        (str(x.dtype), str(rhs.dtype)),
     )
     shape = x.shape[0], *(w.out for w in windows), task.output_shape[-1]
     (y,) = primitive.run(layers.convolution(name, task, shape, dtype), x, rhs)
@@ -138,7 +143,12 @@ def _weight_gradient(
     layout = WeightLayout.of_view(View.whole(shape), [-1, -2, *range(len(windows))], groups)
     assert layout is not None
     task = Problem(
-        x.shape[0], problem.planar(swapped), layout, False, problem.is_exact(call.precision), (str(x.dtype), str(g.dtype))
+        x.shape[0],
+        problem.planar(swapped),
+        layout,
+        False,
+        problem.is_exact(call.precision),
+        (str(x.dtype), str(g.dtype)),
     )
     (gradient,) = primitive.run(
         layers.WeightGradient(f"{name} weight gradient", task, shape, str(dtype)), x, g

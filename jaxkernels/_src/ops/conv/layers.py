@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkernels._src import matmul
-from jaxkernels._src.graph.views import View
 from jaxkernels._src.expr.expression import Expression
 from jaxkernels._src.expr.input import Input
 from jaxkernels._src.expr.layer import Layer
 from jaxkernels._src.expr.output import Output
+from jaxkernels._src.graph.views import View
 from jaxkernels._src.native import kernel
 from jaxkernels._src.native import target as targets
 from jaxkernels._src.native.primitive import Description, Shape

@@ -48,7 +48,9 @@ def forward(problem: Problem, target: Target, weights: Weights = Weights.STORED)
 def _matrix_product(problem: Problem, target: Target) -> matmul.Plan | None:
     (_, inputs, _, outputs), (_, row, _, column) = problem.weight.shape, problem.weight.strides
     left = matmul.Side.of_rows(problem.pixels, inputs)
-    right = matmul.Side(left.batch, View.along([(outputs, column)]).merged, View.along([(inputs, row)]).merged)
+    right = matmul.Side(
+        left.batch, View.along([(outputs, column)]).merged, View.along([(inputs, row)]).merged
+    )
     return matmul.plan(left, right, problem.dot(target), target) if 1 in (row, column) else None
 
 

@@ -101,7 +101,9 @@ class Problem:
     def of(cls, spec: ConvSpec, batch: int, dtypes: tuple[str, str]) -> "Problem":
         windows = [Window(**vars(axis), boundary=spec.boundary) for axis in spec.axes]
         layout = WeightLayout.of(spec)
-        return cls(batch, planar(windows), layout, spec.channels_first, is_exact(spec.precision), dtypes)
+        return cls(
+            batch, planar(windows), layout, spec.channels_first, is_exact(spec.precision), dtypes
+        )
 
     @property
     def transposed(self) -> "Problem":

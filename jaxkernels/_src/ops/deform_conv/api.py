@@ -11,7 +11,8 @@ from jaxkernels._src import arguments, batch_axes, dispatch
 from jaxkernels._src import data_format as formats
 from jaxkernels._src.arguments import Array, DataFormat, Float, Int, Ints, Precision
 from jaxkernels._src.native import choice
-from jaxkernels._src.ops.conv import activations, problem
+from jaxkernels._src.native.dot import instructions
+from jaxkernels._src.ops.conv import activations
 from jaxkernels._src.ops.conv.spec import Activation, Options, cast_weight
 from jaxkernels._src.ops.deform_conv import spec as specs
 from jaxkernels._src.ops.deform_conv import xla
@@ -55,7 +56,7 @@ def _convolve(
         arrays = bias, slope, *xla.operands(spec, x, weight, fields)
         y = backends.run(name, implementation, modules, xla.channels_last, spec, *arrays)
         return formats.from_channels_last(y, spec.conv.channels_first)
-    refusal = problem.precision_refusal(spec.conv.precision) or choice.array_refusal(x, fields)
+    refusal = instructions.precision_refusal(spec.conv.precision) or choice.array_refusal(x, fields)
     implementation = choice.settle(name, implementation, refusal)
     portable = functools.partial(xla.run, spec)
     if implementation == "xla":

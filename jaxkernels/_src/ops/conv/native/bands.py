@@ -14,14 +14,13 @@ import jax.numpy as jnp
 from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import copies, kernel
 from jaxkernels._src.native.control import Variable, ceil_div, loop, repeat_while, when
+from jaxkernels._src.native.dot import blocks, matrices, tiles
+from jaxkernels._src.native.dot.matrices import Matrix
+from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, Value, index, maximum, minimum
 from jaxkernels._src.ops.conv.native import depthwise, packing
-from jaxkernels._src.native.dot import blocks, matrices, tiles
-from jaxkernels._src.native.dot.matrices import Matrix
-from jaxkernels._src.native.dot.sums import Sums
-from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.ops.conv.problem import Problem
 
 # The values of a band, and the weights of both 1x1 layers, that stay in L2.
@@ -164,9 +163,7 @@ def convolve(
                     pixels, first = (end - new) * across.size, (new - top) * across.size
                     source = x.reshape(-1, x.shape[-1])[(image * down.size + new) * across.size :]
                     words = _in_words(p.expansion, source, pixels, inputs.size // channels)
-                    _multiply(
-                        p.expansion, words, pixels, widen, _to(expansion, inputs), first
-                    )
+                    _multiply(p.expansion, words, pixels, widen, _to(expansion, inputs), first)
                 wide = _in_place_of(inputs, image * down.size + top, batch, down.size)
             result = (
                 _to(middle, _in_place_of(outputs, line, batch, down.out))
@@ -179,7 +176,12 @@ def convolve(
             if projection and p.projection and narrow:
                 _multiply(
                     p.projection,
-                    _in_words(p.projection, outputs.reshape(-1, channels), count * across.out, p.rows * across.out),
+                    _in_words(
+                        p.projection,
+                        outputs.reshape(-1, channels),
+                        count * across.out,
+                        p.rows * across.out,
+                    ),
                     count * across.out,
                     narrow,
                     projection.output,

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import copies, kernel, values
 from jaxkernels._src.native.control import ceil_div, even_size, loop, overlapping, when
+from jaxkernels._src.native.dot import matrices, tiles
+from jaxkernels._src.native.dot.sums import Sums
+from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, Value, index, minimum, unravel
 from jaxkernels._src.ops.conv.native import packing, regions, weight_sums
-from jaxkernels._src.native.dot import matrices, tiles
-from jaxkernels._src.native.dot.sums import Sums
 from jaxkernels._src.ops.conv.native.regions import Axis, Region
-from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.ops.conv.problem import Problem
 
 # Weights that stay close at hand while a block of pixels passes, and weights so few that all of

@@ -33,7 +33,12 @@ def image(array: Ref, shape: Sequence[int], channels_first: bool) -> Ref:
 
 
 def convolve(
-    problem: Problem, plan: plans.Forward, staged: Input, weight: Ref, output: Output, is_packed: bool
+    problem: Problem,
+    plan: plans.Forward,
+    staged: Input,
+    weight: Ref,
+    output: Output,
+    is_packed: bool,
 ) -> None:
     kernel.label(plan.name)
     if isinstance(plan, matmul.Plan):

@@ -10,9 +10,9 @@ from jaxkernels._src.native import copies, kernel
 from jaxkernels._src.native.control import ceil_div, loop
 from jaxkernels._src.native.dot import matrices
 from jaxkernels._src.native.dot.matrices import Matrix
+from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.native.refs import CACHE_LINE, Ref
 from jaxkernels._src.native.values import Index, unravel
-from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.ops.conv.problem import WeightLayout
 
 # Gives a panel's weights, as `(taps, inputs, width)`.
@@ -103,13 +103,13 @@ class Packing:
                 copies.copy(destination, source)
             return
         weight = weight if 1 in weight.strides[1::2] else copies.contiguous(weight)
-        (taps, inputs, _, _), source = weight.shape, in_place(tile, weight)
+        (taps, inputs, _, _), of_panel = weight.shape, in_place(tile, weight)
         panels = packed.reshape(tile.panels, taps, tile.inputs, tile.width)
         least = copies.TASK_ELEMENTS // (inputs * tile.width)
         for first, last in kernel.parallel_ranges(tile.panels * taps, least):
             for step in loop(first, last):
                 panel, tap = unravel(step, [tile.panels, taps])
-                matrix = Matrix.of(source(panel)[tap].transpose(1, 0))
+                matrix = Matrix.of(of_panel(panel)[tap].transpose(1, 0))
                 matrices.copy(panels[panel, tap].transpose(1, 0), matrix, inputs, tile.dot.weights)
 
     def panels(self, packed: Ref) -> Panels:

@@ -13,13 +13,13 @@ from collections.abc import Iterator
 from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import copies, kernel
 from jaxkernels._src.native.control import ceil_div, either, even_size, loop, overlapping
+from jaxkernels._src.native.dot import tiles
+from jaxkernels._src.native.dot.sums import Sums
+from jaxkernels._src.native.dot.tiles import Tile
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, index, minimum, unravel
 from jaxkernels._src.ops.conv.native import packing, regions
-from jaxkernels._src.native.dot import tiles
-from jaxkernels._src.native.dot.sums import Sums
-from jaxkernels._src.native.dot.tiles import Tile
 from jaxkernels._src.ops.conv.problem import UNIT_WINDOW, Problem
 
 # The values of a block's copy, which stays in L2, and the most that are worth trying.

@@ -15,14 +15,14 @@ import numpy.typing as npt
 from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import copies, kernel
 from jaxkernels._src.native.control import ceil_div, even_size, loop
+from jaxkernels._src.native.dot import instructions, matrices, tiles
+from jaxkernels._src.native.dot.sums import Sums
+from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, minimum
 from jaxkernels._src.ops.conv.native import packing, regions
-from jaxkernels._src.native.dot import instructions, matrices, tiles
-from jaxkernels._src.native.dot.sums import Sums
 from jaxkernels._src.ops.conv.native.packing import Weights
-from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.ops.conv.problem import Problem
 
 _MAX_PIXELS, _MAX_PAIRS, _LEAST_WEIGHTS = 256, 1 << 14, 1 << 15

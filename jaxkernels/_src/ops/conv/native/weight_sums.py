@@ -18,12 +18,12 @@ from jaxkernels._src.native.control import (
     overlapping,
     unrolled,
 )
-from jaxkernels._src.native.refs import Ref
-from jaxkernels._src.native.target import Target
-from jaxkernels._src.native.values import Index, minimum, unravel
 from jaxkernels._src.native.dot import tiles
 from jaxkernels._src.native.dot.sums import SquareGroupSums, Sums
 from jaxkernels._src.native.dot.tiles import Lanes, Tile
+from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.target import Target
+from jaxkernels._src.native.values import Index, minimum, unravel
 
 # A chunk spans about this many output channels, and as many inputs as keep its sums in L2.
 _CHUNK_OUTPUTS, _CHUNK_SUMS = 256, 1 << 16

@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import copies, kernel
 from jaxkernels._src.native.control import ceil_div, even_size, loop
-from jaxkernels._src.native.refs import Ref
-from jaxkernels._src.native.values import Index, index, minimum, unravel
-from jaxkernels._src.ops.conv.native import packing, weight_sums
 from jaxkernels._src.native.dot import tiles
 from jaxkernels._src.native.dot.sums import Sums
 from jaxkernels._src.native.dot.tiles import Lanes, Tile
+from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.values import Index, index, minimum, unravel
+from jaxkernels._src.ops.conv.native import packing, weight_sums
 from jaxkernels._src.ops.conv.problem import WeightLayout
 from jaxkernels._src.ops.deform_conv.native.sampling import Block
 from jaxkernels._src.ops.deform_conv.spec import DeformSpec

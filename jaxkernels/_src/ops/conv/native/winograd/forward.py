@@ -11,10 +11,10 @@ from collections.abc import Callable
 from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import kernel, values
 from jaxkernels._src.native.control import Variable, ceil_div, loop, when
+from jaxkernels._src.native.dot.sums import Sums
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value, index, minimum, unravel
 from jaxkernels._src.ops.conv.native import packing
-from jaxkernels._src.native.dot.sums import Sums
 from jaxkernels._src.ops.conv.native.winograd import guard, plans, transforms, weights
 from jaxkernels._src.ops.conv.native.winograd.tiling import Outputs, Place, Transformed, with_depth
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from jaxkernels._src.native import copies, kernel
 from jaxkernels._src.native.control import even_pieces, loop, unrolled, when
+from jaxkernels._src.native.dot.sums import Sums
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Value, index, minimum, unravel
-from jaxkernels._src.native.dot.sums import Sums
 from jaxkernels._src.ops.conv.native.winograd import gradient_guard, transforms
 from jaxkernels._src.ops.conv.native.winograd.plans import Gradient as Plan
 from jaxkernels._src.ops.conv.native.winograd.tiling import Transformed, with_depth

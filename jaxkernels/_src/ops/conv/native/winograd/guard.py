@@ -16,10 +16,10 @@ import numpy as np
 
 from jaxkernels._src.native import kernel, values
 from jaxkernels._src.native.control import Variable, either, loop, overlapping, when
+from jaxkernels._src.native.dot.sums import Sums
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value, add_up, minimum, unravel
 from jaxkernels._src.ops.conv.native import packing
-from jaxkernels._src.native.dot.sums import Sums
 from jaxkernels._src.ops.conv.native.winograd.tiling import Outputs, Place, Tiling, Transformed
 
 # An output's error is at most about this, times the size of the partial sums and the root of their

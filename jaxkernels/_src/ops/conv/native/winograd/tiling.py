@@ -14,10 +14,10 @@ import numpy as np
 from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import kernel, values
 from jaxkernels._src.native.control import Variable, ceil_div, loop, overlapping
+from jaxkernels._src.native.dot.tiles import Tile
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value, fma, minimum, unravel, within
 from jaxkernels._src.ops.conv.native import regions
-from jaxkernels._src.native.dot.tiles import Tile
 from jaxkernels._src.ops.conv.native.winograd import transforms
 from jaxkernels._src.ops.conv.problem import Problem, Window
 
