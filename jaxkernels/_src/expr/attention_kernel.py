@@ -7,6 +7,7 @@ expression is the program's own: nothing here knows what a softmax or a mask is.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 from jaxkernels._src.expr.expression import COLUMN_PRODUCT, ROW_PRODUCT, Operand, Step
 from jaxkernels._src.expr.rows import RowBlock
 from jaxkernels._src.expr.sweep_kernel import ELEMENTS, ROWS, Sweep
-from jaxkernels._src.native import copies, kernel
+from jaxkernels._src.native import copies, kernel, target
 from jaxkernels._src.native.control import ceil_div, even_size, loop, when
 from jaxkernels._src.native.dot import blocks, instructions, matrices, tiles
 from jaxkernels._src.native.dot.matrices import Matrix
@@ -29,6 +30,7 @@ _BLOCK_VALUES, _LEAST_ROWS, _MOST_ROWS = 96 << 10, 24, 96
 _PANEL_WORDS = 8 << 10
 _TASK_SCORES = 1 << 13
 
+_PRODUCTS = "dot_general", ROW_PRODUCT, COLUMN_PRODUCT
 _Store = Callable[[Index, Index, Value], None]
 
 
@@ -42,7 +44,11 @@ class Attention(Sweep):
     name = "attention"
 
     def describe(self) -> Description:
-        return super().describe()._replace(algorithm="blocks")
+        steps = self.expression.steps
+        products = [step for step in steps if step.operation in _PRODUCTS]
+        dot = instructions.choose(target.current(), *(steps[i].dtype for i in products[0].inputs))
+        count = math.prod(self.shape) * sum(step.detail for step in products)
+        return super().describe()._replace(algorithm="blocks", dtype=dot.inputs, products=count)
 
     def results(self, *arrays: Shape) -> list[Shape]:
         (images, pixels, columns), found = self.shape, []
@@ -57,7 +63,7 @@ class Attention(Sweep):
     def write(self, *refs: Any) -> None:
         (images, pixels, columns), steps = self.shape, self.expression.steps
         names = [step.operation for step in steps]
-        count = sum(name in ("dot_general", ROW_PRODUCT, COLUMN_PRODUCT) for name in names)
+        count = sum(name in _PRODUCTS for name in names)
         most = min(max(_BLOCK_VALUES // (columns * count), _LEAST_ROWS), _MOST_ROWS)
         height = min(even_size(pixels, most, 12), pixels)
         parts = ceil_div(pixels, height)
@@ -123,7 +129,7 @@ class _Task:
         self._matrices: dict[int, Ref] = {}
         self._factors: dict[int, Ref] = {}
         for i, step in enumerate(steps):
-            if step.operation not in ("dot_general", ROW_PRODUCT, COLUMN_PRODUCT):
+            if step.operation not in _PRODUCTS:
                 continue
             dot = instructions.choose(kernel.target(), *(steps[j].dtype for j in step.inputs))
             sizes = {
@@ -193,12 +199,12 @@ class _Task:
                 self._products[i].multiply(matrices.as_words(self._factors[step.inputs[0]]), store)
         for i, place, result in products:
             if (step := self._steps[i]).operation == COLUMN_PRODUCT:
-                target = result.shift(place.rows.at(image)).view(
+                matrix = result.shift(place.rows.at(image)).view(
                     [columns, step.detail], [place.stride, 1]
                 )
                 ends = (index(part).equals(0), index(part).equals(parts - 1)) if parts > 1 else ()
                 left = self._transposed(i, first, repeated if pixels % height else 0)
-                self._products[i].multiply(left, functools.partial(_store, target), *ends)
+                self._products[i].multiply(left, functools.partial(_store, matrix), *ends)
 
     def _evaluate(self, first: Index) -> None:
         block, columns, count = self._block, self._whole.shape[2], len(self._own)

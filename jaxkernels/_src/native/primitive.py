@@ -36,6 +36,8 @@ class Description(NamedTuple):
     after: tuple[str, ...] = ()
     # The type in which it multiplies.
     dtype: str = ""
+    # The multiplications of a direct sum.
+    products: int = 0
 
 
 class Kernel(Protocol):

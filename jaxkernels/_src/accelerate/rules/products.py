@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -81,7 +82,8 @@ class Product:
         arrays = (*batch, rows, depth), (*batch, depth, columns), (*batch, rows, columns)
         shapes = "{}, {} -> {}".format(*("x".join(map(str, shape)) for shape in arrays))
         plan, is_packed = self.plan, self.weights is not Weights.STORED
-        return Description(shapes, plan.name + ", packed" * is_packed, dtype=plan.tile.dot.inputs)
+        name, count = plan.name + ", packed" * is_packed, math.prod(self.shape) * depth
+        return Description(shapes, name, dtype=plan.tile.dot.inputs, products=count)
 
     def write(self, x: Input, others: Sequence[Ref], output: Output) -> None:
         kernel.label(self.plan.name)

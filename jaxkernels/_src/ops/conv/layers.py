@@ -25,14 +25,20 @@ from jaxkernels._src.ops.conv.native.packing import Packing, Source, Weights
 from jaxkernels._src.ops.conv.problem import Problem
 
 
-def _description(problem: Problem, algorithm: str, order: Sequence[int]) -> Description:
+def _description(problem: Problem, plan: Any, is_packed: bool, order: Sequence[int]) -> Description:
     """`order` has the places of the image, the weight and the sums among the arrays."""
     _, inputs, groups, outputs = problem.weight.shape
     weight = *(window.kernel for window in problem.windows), inputs, groups * outputs
     arrays = problem.input_shape, weight, problem.output_shape
     first, second, result = ("x".join(map(str, arrays[i])) for i in order)
     padding = sorted({f"{w.boundary} padding" for w in problem.windows if w.boundary != "zeros"})
-    return Description(f"{first}, {second} -> {result}", algorithm, tuple(padding))
+    return Description(
+        f"{first}, {second} -> {result}",
+        plan.name + ", packed" * is_packed,
+        tuple(padding),
+        dtype=plans.dot(plan).inputs,
+        products=regions.pairs(problem) * inputs * groups * outputs,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +78,7 @@ class Convolution:
         return (View.whole(shape), shape[-1]) if gains else None
 
     def describe(self) -> Description:
-        return _description(self.problem, self.plan.name + ", packed" * self.is_packed, (0, 1, 2))
+        return _description(self.problem, self.plan, self.is_packed, (0, 1, 2))
 
     def write(self, x: Input, others: Sequence[Ref], output: Output) -> None:
         kernels.convolve(self.problem, self.plan, x, others[0], output, self.is_packed)
@@ -104,7 +110,9 @@ class Separable:
         return bands.plan(first, middle, last, self.target) if middle else None
 
     def describe(self) -> Description:
-        return Description(algorithm="bands")
+        parts = [layer.describe() for layer in self.layers]
+        shapes = f"{parts[0].shapes.partition(', ')[0]} -> {parts[-1].shapes.partition(' -> ')[2]}"
+        return Description(shapes, "bands", products=sum(part.products for part in parts))
 
     def results(self, *arrays: Shape) -> Any:
         return self.layers[-1].results()
@@ -143,7 +151,7 @@ class WeightGradient:
         return plans.gradient(self.problem, targets.current())
 
     def describe(self) -> Description:
-        return _description(self.problem, self.plan.name, (0, 2, 1))
+        return _description(self.problem, self.plan, False, (0, 2, 1))
 
     def results(self, *arrays: Shape) -> list[Shape]:
         return [Shape(self.shape, jnp.dtype(self.dtype))]

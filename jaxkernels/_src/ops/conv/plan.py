@@ -10,6 +10,7 @@ from typing import TypeAlias, TypeVar
 
 from jaxkernels._src import matmul
 from jaxkernels._src.graph.views import View
+from jaxkernels._src.native.dot import instructions
 from jaxkernels._src.native.dot.tiles import Lanes
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.ops.conv.native import depthwise, direct, planes, pointwise, stationary
@@ -73,6 +74,11 @@ def packing(problem: Problem, plan: Forward) -> Packing | None:
         return None
     panels = Packing.of(problem.weight, plan.tile)
     return plan.packing(panels) if isinstance(plan, winograd.Forward) else panels
+
+
+def dot(plan: Forward | Gradient) -> instructions.Dot:
+    own = plan.sums if isinstance(plan, direct.Gradient) else plan
+    return instructions.FLOAT32 if isinstance(own, planes.Plan | depthwise.Plan) else own.tile.dot
 
 
 def _fastest(options: Iterable[_Winograd], limit: float) -> _Winograd | None:
