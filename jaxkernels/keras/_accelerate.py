@@ -1,5 +1,6 @@
 """`jaxkernels.accelerate` for the steps of a Keras model."""
 
+import functools
 from typing import TypeVar
 
 import keras  # type: ignore[import-untyped]
@@ -9,7 +10,7 @@ from jaxkernels._src.accelerate import api, keras_models
 _Model = TypeVar("_Model", bound=keras.Model)
 
 
-def accelerate(model: _Model) -> _Model:
+def accelerate(model: _Model, *, precision: str | None = None) -> _Model:
     """Makes a Keras model's `fit`, `evaluate` and `predict` run on our CPU kernels.
 
     Call it before or after `compile`. It holds across `compile`, freezing layers and loading
@@ -19,6 +20,7 @@ def accelerate(model: _Model) -> _Model:
 
     Args:
       model: a `keras.Model`, with Keras on its JAX backend.
+      precision: as for `jaxkernels.accelerate`.
 
     Returns:
       The same model.
@@ -38,5 +40,6 @@ def accelerate(model: _Model) -> _Model:
             "in its NNX mode Keras does not let a model's steps be replaced: unset "
             "KERAS_NNX_ENABLED, or put jaxkernels.accelerate around an NNX training step"
         )
-    keras_models.transform_steps(model, api.accelerate)
+    api.rewrite_for(precision)  # Refuses a wrong value now, and not at the first step.
+    keras_models.transform_steps(model, functools.partial(api.accelerate, precision=precision))
     return model

@@ -26,11 +26,22 @@ _form = jax.make_user_context(None)
 # the work is planned for, whatever the size of XLA's pool.
 TARGETS = {
     16: target.Target(
-        lanes=16, registers=32, threads=7, checked=True, extensions=frozenset({"avx512bf16"})
+        lanes=16,
+        registers=32,
+        threads=7,
+        checked=True,
+        extensions=frozenset({"avx512bf16", "avx512vnni", "avx512bw"}),
     ),
-    8: target.Target(lanes=8, registers=16, threads=2, checked=True),
+    8: target.Target(
+        lanes=8, registers=16, threads=2, checked=True, extensions=frozenset({"avx2"})
+    ),
     4: target.Target(
-        lanes=4, registers=32, threads=3, checked=True, is_neon=True, extensions=frozenset({"bf16"})
+        lanes=4,
+        registers=32,
+        threads=3,
+        checked=True,
+        is_neon=True,
+        extensions=frozenset({"bf16", "dotprod"}),
     ),
 }
 

@@ -8,9 +8,12 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import numpy as np
 
+from jaxkernels._src import arguments
 from jaxkernels._src.accelerate import explanation, libraries, prepared
-from jaxkernels._src.accelerate.rewrite import rewrite
+from jaxkernels._src.accelerate.precision import PRECISIONS
+from jaxkernels._src.accelerate.rewrite import rewrite, with_precision
 from jaxkernels._src.graph import deferred, editing, flattening
 from jaxkernels._src.native import choice
 
@@ -23,6 +26,13 @@ def _check_callable(name: str, fun: object) -> None:
         raise TypeError(f"{name} takes a function, got {type(fun).__name__}")
 
 
+def rewrite_for(precision: object) -> Callable[..., Any]:
+    """The pass for the option `precision`, which may also be the type `jnp.bfloat16`."""
+    is_type = isinstance(precision, type | np.dtype)
+    name = np.dtype(precision).name if is_type else precision  # type: ignore[call-overload]
+    return with_precision(arguments.choice("precision", name, PRECISIONS))
+
+
 def _call(trace: Callable[[Callable[[], Any]], Any], fun: Any, args: Any, kwargs: Any) -> Any:
     """`trace(lambda: fun(*args, **kwargs))`, with changes to NNX and Keras state kept."""
     if libraries.has_keras():
@@ -32,13 +42,15 @@ def _call(trace: Callable[[Callable[[], Any]], Any], fun: Any, args: Any, kwargs
     return trace(lambda: fun(*args, **kwargs))
 
 
-def accelerate(fun: Callable[_P, _Result]) -> Callable[_P, _Result]:
-    """Runs the convolutions and pools of any JAX function on our CPU kernels.
+def accelerate(
+    fun: Callable[_P, _Result], *, precision: str | None = None
+) -> Callable[_P, _Result]:
+    """Runs the layers of any JAX function on our CPU kernels.
 
-    It changes the function's speed and nothing else. The elementwise work after a convolution, such
-    as a bias, a normalisation, an activation or a residual, moves into its kernel, and so does an
-    explicit pad before it. Whatever it does not know stays as it was, and so does the whole program
-    on a GPU or TPU, under `jax.export` and in a `jit` over several devices.
+    By default it changes the function's speed and nothing else. It takes convolutions, matrix
+    products, attention, pools and resizes, with the norms and the elementwise work between them.
+    Whatever it does not know stays as it was, and so does the whole program on a GPU or TPU, under
+    `jax.export` and in a `jit` over several devices.
 
     It is no `jit`, and works inside or outside `jit`, `grad`, `jvp`, `vmap`, `remat` and
     `shard_map`. Put it around a whole training step, so that it sees both passes at once.
@@ -47,6 +59,8 @@ def accelerate(fun: Callable[_P, _Result]) -> Callable[_P, _Result]:
       fun: a function that JAX can trace. Arguments and results that are no arrays pass through
         untraced. Changes to Flax NNX objects among the arguments are kept, as under `nnx.jit`, and
         so are assignments to Keras variables.
+      precision: `"bfloat16"` lets float32 convolutions, matrix products and attention round their
+        operands to bfloat16, where this processor is faster so. Sums and results keep their type.
 
     Returns:
       A function with the same signature, and the same results up to rounding.
@@ -63,18 +77,21 @@ def accelerate(fun: Callable[_P, _Result]) -> Callable[_P, _Result]:
       2.0
     """
     _check_callable("accelerate", fun)
+    rewriting = rewrite_for(precision)
     if libraries.has_keras():
         libraries.keras().renew_step(fun)
 
     @functools.wraps(fun, updated=())
     def accelerated(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
-        result: _Result = _call(functools.partial(deferred.call, rewrite), fun, args, kwargs)
+        result: _Result = _call(functools.partial(deferred.call, rewriting), fun, args, kwargs)
         return result
 
     return accelerated
 
 
-def prepare(fun: Callable[..., _Result], *weights: Any) -> Callable[..., _Result]:
+def prepare(
+    fun: Callable[..., _Result], *weights: Any, precision: str | None = None
+) -> Callable[..., _Result]:
     """The jitted and accelerated `fun` for inference, with `weights` bound.
 
     The work that depends on the weights alone is done once: a normalisation's vectors, Winograd's
@@ -89,6 +106,7 @@ def prepare(fun: Callable[..., _Result], *weights: Any) -> Callable[..., _Result
       fun: a function or a callable model. The arrays of a pytree, an NNX module or a Keras model
         count as weights, also through a method or a `functools.partial`.
       weights: its first arguments. Later changes to them have no effect.
+      precision: as for `accelerate`.
 
     Returns:
       `run`, for which `run(*args)` is `fun(*weights, *args)`. Numbers among `args` are traced,
@@ -106,7 +124,7 @@ def prepare(fun: Callable[..., _Result], *weights: Any) -> Callable[..., _Result
       72.0
     """
     _check_callable("prepare", fun)
-    return prepared.Prepared(fun, weights)
+    return prepared.Prepared(fun, weights, rewrite_for(precision))
 
 
 def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> str:

@@ -2,7 +2,7 @@
 
 import collections
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,6 @@ from jax.extend.core import Jaxpr, Primitive, Var, new_jaxpr_eqn
 from jax.interpreters import mlir
 
 from jaxkernels._src.accelerate import folding
-from jaxkernels._src.accelerate.rewrite import rewrite
 from jaxkernels._src.graph import deferred, editing
 from jaxkernels._src.native import primitive
 
@@ -36,13 +35,13 @@ mlir.register_lowering(_weight_p, lambda ctx, *, array: [mlir.ir_constant(array(
 class Packer:
     """Its programs share the packed weights that they have in common."""
 
-    def __init__(self, copied_bytes: int) -> None:
-        self._copied_bytes = copied_bytes
+    def __init__(self, rewrite: Callable[..., Jaxpr], copied_bytes: int) -> None:
+        self.rewrite, self._copied_bytes = rewrite, copied_bytes
         self._values: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
     def on_kernels(self, jaxpr: Jaxpr, count: int) -> Jaxpr:
         """`jaxpr`, whose first `count` inputs are weights, with kernels that read them packed."""
-        return rewrite(jaxpr, jaxpr.invars[count:], self._copied_bytes)
+        return self.rewrite(jaxpr, jaxpr.invars[count:], self._copied_bytes)
 
     def fold(self, jaxpr: Jaxpr, weights: Sequence[Any]) -> tuple[list[Any], Jaxpr]:
         """What follows from `weights` alone, and the program that takes that in their place."""
@@ -74,7 +73,7 @@ class Packer:
             e.outvars[0]: e.params["array"]() for e in jaxpr.eqns if e.primitive is _weight_p
         }
         if not weights:
-            return rewrite(jaxpr)
+            return self.rewrite(jaxpr)
         others = [eqn for eqn in jaxpr.eqns if eqn.primitive is not _weight_p]
         opened = editing.build(jaxpr, [*weights, *jaxpr.invars], others, jaxpr.outvars)
         values, rest = self.fold(opened, [*weights.values()])

@@ -14,7 +14,6 @@ from jax.extend.core import Jaxpr, get_opaque_trace_state
 
 from jaxkernels._src.accelerate import constants, libraries, tracing, watch
 from jaxkernels._src.accelerate.packed import Packer
-from jaxkernels._src.accelerate.rewrite import rewrite
 from jaxkernels._src.graph import deferred, editing
 
 _config: Any = jax.config  # Its options have no annotations.
@@ -106,7 +105,7 @@ class Program:
 
     @functools.cached_property
     def _unpacked(self) -> Any:
-        jaxpr = self._jaxpr
+        jaxpr, rewrite = self._jaxpr, self._packer.rewrite
         return self._jit(
             lambda *args: deferred.call(rewrite, lambda: editing.evaluate(jaxpr, *args))
         )
@@ -137,9 +136,15 @@ class _Token:
 class _Programs:
     """Makes a program whenever `jit` would trace, so that the key is `jit`'s own."""
 
-    def __init__(self, name: str, fun: Callable[..., Any], weights: tuple[Any, ...]) -> None:
+    def __init__(
+        self,
+        name: str,
+        fun: Callable[..., Any],
+        weights: tuple[Any, ...],
+        rewrite: Callable[..., Jaxpr],
+    ) -> None:
         self._name, self._tracer = name, tracing.Tracer(fun, weights)
-        self._packer = Packer(self._tracer.snapshot.copied_bytes)
+        self._packer = Packer(rewrite, self._tracer.snapshot.copied_bytes)
         self._context = jax.jit(lambda: _Token())
         self._lock = threading.RLock()
         # A program lives as long as `jit` remembers its token.
@@ -157,9 +162,11 @@ class _Programs:
 class Prepared:
     """What `jaxkernels.prepare` returns."""
 
-    def __init__(self, fun: Callable[..., Any], weights: tuple[Any, ...]) -> None:
+    def __init__(
+        self, fun: Callable[..., Any], weights: tuple[Any, ...], rewrite: Callable[..., Jaxpr]
+    ) -> None:
         self.__name__ = getattr(fun, "__name__", type(fun).__name__)
-        self._programs = _Programs(self.__name__, fun, weights)
+        self._programs = _Programs(self.__name__, fun, weights, rewrite)
         self._find = jax.jit(self._programs.find_program, static_argnums=0)
         with jax.core.eval_context():
             self._untransformed = get_opaque_trace_state()

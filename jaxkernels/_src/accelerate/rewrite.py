@@ -1,14 +1,16 @@
 """The pass that moves a CPU program onto our kernels."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jaxkernels._src.accelerate import folding, loops
+from jaxkernels._src.accelerate import folding, loops, precision
 from jaxkernels._src.accelerate.rules import convolutions, padding, pools, products, separable
 from jaxkernels._src.accelerate.rules.match import Context, Match
 from jaxkernels._src.expr import epilogues, fusing, prologues, sweeps
 from jaxkernels._src.graph import building, editing, flattening, simplifying
+from jaxkernels._src.graph.building import Replacement
 from jaxkernels._src.graph.equations import Atom, kind
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.native import primitive
@@ -38,17 +40,29 @@ def match(eqn: JaxprEqn, context: Context) -> Match | None:
     return None
 
 
-def rewrite(jaxpr: Jaxpr, arguments: Sequence[Var] | None = None, copied_bytes: int = 0) -> Jaxpr:
+def rewrite(
+    jaxpr: Jaxpr,
+    arguments: Sequence[Var] | None = None,
+    copied_bytes: int = 0,
+    *,
+    may_round: bool = False,
+) -> Jaxpr:
     """`jaxpr` on our kernels. Given `arguments`, its other inputs are fixed weights, to be packed.
 
-    `copied_bytes` of the room for packed weights are spent already.
+    `copied_bytes` of the room for packed weights are spent already. With `may_round`, float32
+    layers may multiply in bfloat16.
     """
     flat = building.rewritten(flattening.flattened(jaxpr), simplifying.as_broadcast)
     context = context_of(simplifying.shared(flat), arguments)
+    flat = precision.narrowed(
+        context, may_round, lambda e: isinstance(match(e, context), Replacement)
+    )
+    context = context if flat is context.graph.jaxpr else context_of(flat, arguments)
+    of_body = functools.partial(rewrite, may_round=may_round)
 
     def change(eqn: JaxprEqn) -> object:
         has_layers = flattening.is_layer(eqn) and eqn.primitive.name != "shard_map"
-        return match(eqn, context) or (has_layers and loops.rewritten(eqn, context, rewrite))
+        return match(eqn, context) or (has_layers and loops.rewritten(eqn, context, of_body))
 
     flat = building.replaced(context.graph, [(eqn, change(eqn)) for eqn in context.graph.eqns])
     flat = building.rewritten(flat, padding.absorb)
@@ -57,6 +71,12 @@ def rewrite(jaxpr: Jaxpr, arguments: Sequence[Var] | None = None, copied_bytes: 
     flat = flat if arguments is None else folding.with_packing(flat, arguments, copied_bytes)
     flat = building.rewritten(separable.joined(flat), prologues.absorb)
     return building.rewritten(flat, _without_reshapes)
+
+
+@functools.cache
+def with_precision(name: str | None) -> Callable[..., Jaxpr]:
+    """`rewrite` for the option `precision`. JAX's caches need the same object each time."""
+    return functools.partial(rewrite, may_round=True) if name else rewrite
 
 
 def _without_reshapes(graph: Graph, eqn: JaxprEqn) -> JaxprEqn | None:

@@ -7,8 +7,9 @@ from typing import Any, TypeAlias, TypeVar
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxkernels._src.expr import epilogues, pinning
-from jaxkernels._src.graph import building, deferred, flattening, simplifying
+from jaxkernels._src.graph import building, deferred, flattening, narrowing, simplifying
 from jaxkernels._src.graph.building import Replacement
+from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.native import primitive
 
 _Result = TypeVar("_Result")
@@ -40,5 +41,9 @@ def _rewrite(jaxpr: Jaxpr) -> Jaxpr:
         kernel = primitive.kernel_of(eqn)
         return Replacement(functools.partial(primitive.run, kernel), eqn.invars) if kernel else None
 
-    flat = simplifying.shared(flattening.flattened(jaxpr))
+    def narrow(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
+        is_convolution = eqn.primitive.name == "native_convolution" and primitive.kernel_of(eqn)
+        return narrowing.in_bfloat16(graph, eqn, may_round=False) if is_convolution else None
+
+    flat = simplifying.shared(building.rewritten(flattening.flattened(jaxpr), narrow))
     return fused(simplifying.contracted(building.rewritten(flat, rule), None), [epilogues.fused])

@@ -95,7 +95,9 @@ class Output:
 
         def load_one(number: int | None, vector: _Vector) -> Value:
             if number is None:
-                return vector.sums
+                # Short sums of integers are taken in float32, which holds them exactly.
+                is_whole = vector.sums.is_float and steps[0].dtype == "int32"
+                return vector.sums.cast("fptosi", ir.I32) if is_whole else vector.sums
             ref, operand = self.operands[number], self.expression.operands[number]
             if self._is_tensor(number):
                 return rows.load(_at(ref, vector.place), lanes)
@@ -145,7 +147,8 @@ class Output:
                     self._finish([vector], one_channel=one_channel)
             return
         lanes = rows[0][0].width
-        waiting = kernel.private(len(rows), len(starts), lanes)
+        dtype = "float32" if rows[0][0].is_float else "int32"
+        waiting = kernel.private(len(rows), len(starts), lanes, dtype=dtype)
         for m, row in enumerate(rows):
             for v, sums in enumerate(row):
                 waiting[m, v].store(sums)

@@ -13,7 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkernels._src.native import ir, values
+from jaxkernels._src.native import ir, target, values
 from jaxkernels._src.native.control import finish
 from jaxkernels._src.native.ir import F16, F32, I1, I8, I16, I32, I64, POINTER, VOID, shaped
 from jaxkernels._src.native.values import Index, Value, compute, constant, where
@@ -167,7 +167,7 @@ class Ref:
 
     def _widened(self, raw: Value) -> Value:
         if self.dtype == jnp.bfloat16:
-            return (raw.cast("zext", I32) << 16).cast("bitcast", F32)
+            return _from_bfloat16(raw)
         if self.dtype == np.float16:
             return raw.cast("fpext", F32)
         if self.dtype == np.bool_:
@@ -200,13 +200,18 @@ class Ref:
 
 
 def as_stored(value: Value, dtype: Any) -> Value:
-    """What storing `value` as `dtype` would write."""
+    """What storing `value` as `dtype` would write. A float becomes an integer only if it is one."""
     stored = _STORED_AS[dtype]
     if dtype == jnp.bfloat16:
-        value = _bfloat16_bits(value)
+        return _bfloat16_bits(value.to_float())
+    if dtype.kind == "f":
+        value = value.to_float()
+    elif value.is_float:
+        value = value.cast("fptosi", I32)
     if value.element == stored:
         return value
-    return value.cast({F32: "fptrunc", I1: "zext"}.get(value.element, "trunc"), stored)
+    is_wider = value.element == I1 or ir.BITS[value.element] < ir.BITS[stored]
+    return value.cast("fptrunc" if value.is_float else "zext" if is_wider else "trunc", stored)
 
 
 def rounded(value: Value, dtype: Any) -> Value:
@@ -215,17 +220,23 @@ def rounded(value: Value, dtype: Any) -> Value:
         narrow = value.cast("trunc", _STORED_AS[dtype])
         return narrow.cast("zext" if dtype.kind == "u" else "sext", I32)
     if dtype == jnp.bfloat16:
-        result = (_bfloat16_bits(value) << 16).cast("bitcast", F32)
-        # Storing it then need not round again.
-        ir.current().known[f"bfloat16 {result}"] = _bfloat16_bits(value).name
-        return result
+        return _from_bfloat16(_bfloat16_bits(value))
     return value.cast("fptrunc", F16).cast("fpext", F32) if dtype == np.float16 else value
 
 
+def _from_bfloat16(bits: Value) -> Value:
+    value = (bits.cast("zext", I32) << 16).cast("bitcast", F32)
+    # Storing it then need not round again.
+    ir.current().known[f"bfloat16 {value}"] = bits.name
+    return value
+
+
 def _bfloat16_bits(value: Value) -> Value:
-    """Rounds to nearest even, in the low half of an int32. LLVM would call a library for this."""
+    """Rounds to nearest even. Without an instruction for that, LLVM would call a library."""
     if known := ir.current().known.get(f"bfloat16 {value}"):
-        return Value(known, I32, value.width)
+        return Value(known, I16, value.width)
+    if value.width % 8 == 0 and target.features().get("avx512bf16"):
+        return value.cast("fptrunc", "bfloat").cast("bitcast", I16)
     bits = value.cast("bitcast", I32)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return where(value.equals(value), rounded, 0x7FC0)
+    return where(value.equals(value), rounded, 0x7FC0).cast("trunc", I16)

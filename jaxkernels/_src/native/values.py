@@ -171,7 +171,7 @@ class Value:
         return self.cast("fptosi", I64 if self.width == 1 else I32)
 
     def to_float(self) -> Value:
-        return self.cast("sitofp", F32)
+        return self if self.is_float else self.cast("sitofp", F32)
 
     def to_one(self) -> Value:
         """1.0 where a comparison holds, and else 0.0."""

@@ -8,27 +8,35 @@ import functools
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxkernels._src import data_format
 from jaxkernels._src.accelerate.rules import match
 from jaxkernels._src.accelerate.rules.match import Context, Match
 from jaxkernels._src.expr.layer import Layer
+from jaxkernels._src.graph import narrowing
 from jaxkernels._src.graph.building import Replacement
 from jaxkernels._src.graph.equations import type_of
 from jaxkernels._src.native import primitive
+from jaxkernels._src.native.dot import instructions
 from jaxkernels._src.ops.conv import from_lax, layers
 
 
 def convolution(eqn: JaxprEqn, context: Context) -> Match:
     call, (lhs, rhs) = from_lax.Call.of(eqn), eqn.invars
     image, weight, result = map(type_of, (lhs, rhs, *eqn.outvars))
-    if reason := call.refusal(image, weight, result):
+    narrow = narrowing.bytes_of(context.graph, eqn)
+    if reason := call.refusal(image, weight, result, are_bytes=bool(narrow)):
         return reason
     outputs, _, *taps = call.dimension_numbers.rhs_spec
     products = result.size * weight.size // weight.shape[outputs]
+    groups = call.feature_group_count * call.batch_group_count
+    is_long = weight.size // weight.shape[outputs] > instructions.EXACT_IN_FLOAT32
+    if narrow and is_long and weight.shape[outputs] == groups:
+        return "no kernel takes so long a sum of integers for a single output"
     # XLA runs a grouped convolution as a dense one with a mask, or as scalar code.
-    products *= min(call.feature_group_count * call.batch_group_count, 16)
+    products *= min(groups, 16)
     if reason := match.refusal(eqn, is_tiny=products < match.FEW_PRODUCTS):
         return reason
     reversal = context.graph.producer(rhs, "rev")
@@ -36,8 +44,9 @@ def convolution(eqn: JaxprEqn, context: Context) -> Match:
     rhs = reversal.invars[0] if reversal and flipped else rhs
     source, view = context.graph.permuted_source(rhs)
     windows = call.windows(image, weight)
-    run = functools.partial(from_lax.run, "conv", call, windows, result.dtype, view, flipped)
-    return Replacement(run, [lhs, source])
+    sums = jnp.dtype(jnp.int32) if narrow else result.dtype
+    run = functools.partial(from_lax.run, "conv", call, windows, sums, view, flipped)
+    return match.on_bytes(context, narrow, run, [lhs, source], result.dtype)
 
 
 def own_layer(eqn: JaxprEqn, kernel: primitive.Chosen) -> Replacement:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Set
-from typing import TypeAlias
+from collections.abc import Callable, Sequence, Set
+from typing import Any, TypeAlias
 
 from jax.extend.core import JaxprEqn, Var
 
 from jaxkernels._src.expr import products, storage
-from jaxkernels._src.graph import editing
+from jaxkernels._src.graph import editing, narrowing
 from jaxkernels._src.graph.building import Replacement
 from jaxkernels._src.graph.equations import Atom
 from jaxkernels._src.graph.indexed import Graph
@@ -42,3 +42,13 @@ Match: TypeAlias = Replacement | str
 def refusal(eqn: JaxprEqn, *, is_tiny: bool) -> str | None:
     arrays = editing.shapes((*eqn.invars, *eqn.outvars))
     return choice.refusal(eqn.primitive.name, None, arrays, is_tiny=is_tiny)
+
+
+def on_bytes(
+    context: Context, narrow: Any, run: Callable[..., Any], atoms: Sequence[Atom], result: Any
+) -> Replacement:
+    """`run(*atoms)`. If there are `narrow` types, it takes those and gives int32 sums."""
+    if not narrow:
+        return Replacement(run, atoms)
+    (x, first), (y, second) = map(functools.partial(narrowing.cast, context.graph), atoms, narrow)
+    return Replacement(lambda a, b: run(first(a), second(b)).astype(result), [x, y])

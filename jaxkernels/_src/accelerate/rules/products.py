@@ -17,8 +17,7 @@ from jaxkernels._src.expr.expression import Expression
 from jaxkernels._src.expr.input import Input
 from jaxkernels._src.expr.layer import Layer
 from jaxkernels._src.expr.output import Output
-from jaxkernels._src.graph import views
-from jaxkernels._src.graph.building import Replacement
+from jaxkernels._src.graph import narrowing, views
 from jaxkernels._src.graph.equations import Atom, type_of
 from jaxkernels._src.graph.views import View
 from jaxkernels._src.matmul import Side
@@ -128,7 +127,8 @@ def _in_memory_order(context: Context, eqn: JaxprEqn, side: int, axes: View) -> 
 
 def product(eqn: JaxprEqn, context: Context) -> Match:
     types = [*map(type_of, (*eqn.invars, *eqn.outvars))]
-    if reason := instructions.refusal(eqn.params["precision"], *types):
+    narrow = narrowing.bytes_of(context.graph, eqn)
+    if reason := instructions.refusal(eqn.params["precision"], *types, are_bytes=bool(narrow)):
         return reason
     (batch, *free), axes = products.sizes(eqn), [products.axes(eqn, side) for side in (0, 1)]
     depth = axes[0].summed.size
@@ -144,7 +144,11 @@ def product(eqn: JaxprEqn, context: Context) -> Match:
     if types[0].ndim == 2 < types[1].ndim and batch == 1 and not any(is_weight):
         right = 0
     left, is_packed = 1 - right, is_weight[right] and batch == 1
-    if reason := _xla_is_as_fast(types, batch, free[left], depth, free[right], is_packed):
+    if narrow and free[right] == 1:
+        return "no kernel takes a product of integers with one column"
+    stored = narrow or [own.dtype for own in types]
+    dtypes = str(stored[left]), str(stored[right])
+    if reason := _xla_is_as_fast(dtypes, batch, free[left], depth, free[right], is_packed):
         return reason
     summed = _in_memory_order(context, eqn, left, axes[left].summed)
     orders = [_in_memory_order(context, eqn, side, axes[side].free) for side in (0, 1)]
@@ -163,22 +167,21 @@ def product(eqn: JaxprEqn, context: Context) -> Match:
     count, first = len(axes[0].batch.shape), len(axes[0].batch.shape) + len(orders[0])
     places = [[count + a for a in orders[0]], [first + a for a in orders[1]]]
     layout = View.whole(types[2].shape).transposed([*range(count), *places[left], *places[right]])
-    chosen, is_swapped = _kernel(
-        x.side, weight.side, (str(types[left].dtype), str(types[right].dtype)), types[2].dtype
-    )
+    chosen, is_swapped = _kernel(x.side, weight.side, dtypes, "int32" if narrow else types[2].dtype)
     if is_swapped:
         x, weight = weight, x
         layout = View.whole(types[2].shape).transposed(
             [*range(count), *places[right], *places[left]]
         )
     run = functools.partial(_run, chosen, x, weight, layout, types[2].shape)
-    return Replacement(run, [x.atom, weight.atom])
+    narrow = narrow and [narrow[left], narrow[right]]
+    return match.on_bytes(context, narrow, run, [x.atom, weight.atom], types[2].dtype)
 
 
 def _xla_is_as_fast(
-    types: Sequence[Any], batch: int, rows: int, depth: int, columns: int, is_packed: bool
+    dtypes: Sequence[str], batch: int, rows: int, depth: int, columns: int, is_packed: bool
 ) -> str | None:
-    if types[0].dtype.itemsize < 4 and target.has_matrix_unit():
+    if dtypes[0] != "float32" and target.has_matrix_unit():
         return "XLA may use this processor's matrix unit"
     is_thin = rows < _FEW_ROWS and not is_packed
     return (
@@ -201,9 +204,10 @@ def _kernel(
     def is_transposed_matrix(side: Side) -> bool:
         return View.along([*side.inner.axes, *side.outer.axes], side.batch.offset).is_whole
 
+    is_long = batch == 1 and depth >= _LONG_SUM * min(rows, columns)
     if (
-        batch == 1
-        and depth >= _LONG_SUM * min(rows, columns)
+        is_long
+        and dtypes[0] not in instructions.BYTES
         and all(map(is_transposed_matrix, (left, right)))
     ):
         # JAX writes a weight's gradient with the cotangent first, and then transposes the result.

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 from jaxkernels._src.native.control import ceil_div, loop
-from jaxkernels._src.native.dot.sums import Sums
+from jaxkernels._src.native.dot.sums import Sums, correction
 from jaxkernels._src.native.dot.tiles import Tile
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, minimum
@@ -43,8 +43,9 @@ def multiply(
     The last one moves back to end at the edge. `meanwhile` gets a tile's number, and the first and
     the count of the words of each step.
     """
+    start = correction(tile, lambda sums, zeros: sums.add_tap([zeros], panel, 0, words))
     for number in loop((count + (tile.rows - 1)) // tile.rows):
-        first, sums = minimum(number * tile.rows, count - tile.rows), Sums(tile)
+        first, sums = minimum(number * tile.rows, count - tile.rows), Sums(tile, start=start)
 
         def hook(k: Index, step: int, number: Index = number) -> None:
             if meanwhile:

@@ -18,7 +18,7 @@ from jaxkernels._src.native.ir import F32, I8, I16, I32
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Value
 
-_BFLOAT = "bfloat"
+_TOP_BITS = 0x80808080 - (1 << 32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +31,10 @@ class Dot:
     rate: float = 1
     # The processor's extension, and its intrinsic for vectors of so many lanes.
     extension: str = ""
-    intrinsic: str = ""
-    lanes: tuple[int, ...] = ()
+    intrinsics: tuple[tuple[int, str], ...] = ()
+    # Whether the instruction takes bytes of the other signedness than `inputs`. It then gets each
+    # with its top bit flipped, which moves it by 128, and `Sums` takes that out again.
+    is_shifted: bool = False
 
     @property
     def depth(self) -> int:
@@ -49,20 +51,25 @@ class Dot:
     def multiply_add(self, sums: Value, inputs: Value, weights: Value) -> Value:
         if self.depth == 1:
             return values.fma(inputs, weights, sums)
-        lanes = next((n for n in self.lanes if n >= sums.width), 0)
+        if self.is_shifted:
+            inputs = (inputs.reinterpreted(I32) ^ _TOP_BITS).reinterpreted(F32)
+        lanes, name = next((own for own in self.intrinsics if own[0] >= sums.width), (0, ""))
         if not (lanes and target.features().get(self.extension)):
             return self._portable(sums, inputs, weights)
-        element = {"bfloat16": _BFLOAT, "int16": I16}.get(self.inputs, I8)
-        name = "llvm." + self.intrinsic.format(bits=32 * lanes)
+        element = {"bfloat16": "bfloat", "int16": I16}.get(self.inputs, I8)
         a, b = (word.padded(lanes).reinterpreted(element) for word in (inputs, weights))
         if element == I16:
-            return sums + values.call(name, I32, a, b, width=lanes)[: sums.width]
-        return values.call(name, sums.element, sums.padded(lanes), a, b, width=lanes)[: sums.width]
+            return sums + values.call(f"llvm.{name}", I32, a, b, width=lanes)[: sums.width]
+        whole = values.call(f"llvm.{name}", sums.element, sums.padded(lanes), a, b, width=lanes)
+        return whole[: sums.width]
 
     def _portable(self, sums: Value, inputs: Value, weights: Value) -> Value:
         """The same on any processor, so that every row of the table can be tested on it."""
+        flipped = (
+            {"int8": "uint8", "uint8": "int8"}[self.inputs] if self.is_shifted else self.inputs
+        )
         for i in reversed(range(self.depth)):
-            a, b = _part(inputs, self.inputs, i), _part(weights, self.weights, i)
+            a, b = _part(inputs, flipped, i), _part(weights, self.weights, i)
             sums = values.fma(a, b, sums) if sums.is_float else a * b + sums
         return sums
 
@@ -77,19 +84,39 @@ def _part(words: Value, dtype: str, i: int) -> Value:
     )
 
 
+def _x86(name: str, *lanes: int) -> tuple[tuple[int, str], ...]:
+    return tuple((count, f"x86.{name}.{32 * count}") for count in lanes)
+
+
 FLOAT32 = Dot("float32", "float32", "float32")
-_BFLOAT16 = "bfloat16", "bfloat16", "float32"
-# The fastest first.
+_BFLOAT16, _INT16 = ("bfloat16", "bfloat16", "float32"), ("int16", "int16", "int32")
+_SIGNED, _UNSIGNED = ("int8", "int8", "int32"), ("uint8", "int8", "int32")
+_VNNI, _SDOT = "avx512.vpdpbusd", ((4, "aarch64.neon.sdot.v4i32.v16i8"),)
+_MADD = (4, "x86.sse2.pmadd.wd"), (8, "x86.avx2.pmadd.wd")
+# The fastest first. AVX2's product of bytes saturates, so there they are widened to int16.
 TABLE = (
-    Dot(*_BFLOAT16, 2, "avx512bf16", "x86.avx512bf16.dpbf16ps.{bits}", (4, 8, 16)),
-    Dot(*_BFLOAT16, 2, "bf16", "aarch64.neon.bfdot.v4f32.v8bf16", (4,)),
+    Dot(*_BFLOAT16, 2, "avx512bf16", _x86("avx512bf16.dpbf16ps", 4, 8, 16)),
+    Dot(*_BFLOAT16, 2, "bf16", ((4, "aarch64.neon.bfdot.v4f32.v8bf16"),)),
+    Dot(*_UNSIGNED, 4, "avx512vnni", _x86(_VNNI, 4, 8, 16)),
+    Dot(*_SIGNED, 4, "avx512vnni", _x86(_VNNI, 4, 8, 16), is_shifted=True),
+    Dot(*_UNSIGNED, 4, "avxvnni", _x86(_VNNI, 4, 8)),
+    Dot(*_SIGNED, 4, "avxvnni", _x86(_VNNI, 4, 8), is_shifted=True),
+    Dot(*_SIGNED, 4, "dotprod", _SDOT),
+    Dot(*_UNSIGNED, 4, "dotprod", _SDOT, is_shifted=True),
+    Dot(*_INT16, 2, "avx512bw", (*_MADD, (16, "x86.avx512.pmaddw.d.512"))),
+    Dot(*_INT16, 2, "avx2", _MADD),
+    Dot(*_INT16),
 )
+BYTES = "int8", "uint8"
+# So many products of bytes can be summed in float32 without rounding.
+EXACT_IN_FLOAT32 = 2**24 // 255**2
 
 
 def choose(on: Target, inputs: str, weights: str) -> Dot:
     """The fastest instruction that multiplies these types exactly."""
-    available = (dot for dot in TABLE if dot.extension in on.extensions)
-    return next((d for d in available if (d.inputs, d.weights) == (inputs, weights)), FLOAT32)
+    types = [(inputs, weights), *[_INT16[:2]] * (inputs in BYTES)]
+    available = (dot for dot in TABLE if dot.extension in {"", *on.extensions})
+    return next((dot for dot in available if (dot.inputs, dot.weights) in types), FLOAT32)
 
 
 def precision_refusal(precision: Any, dtype: Any = None) -> str | None:
@@ -108,10 +135,10 @@ def precision_refusal(precision: Any, dtype: Any = None) -> str | None:
     return f"the kernels multiply and add in float32, not as precision={precision} asks"
 
 
-def refusal(precision: Any, *arrays: Any) -> str | None:
+def refusal(precision: Any, *arrays: Any, are_bytes: bool = False) -> str | None:
     """Why no kernel takes a product with these arguments and this result."""
     for array in arrays:
-        if str(array.dtype) not in ("float32", "bfloat16", "float16"):
+        if str(array.dtype) not in ("float32", "bfloat16", "float16") and not are_bytes:
             return f"the kernels have no {array.dtype}"
         if array.sharding.mesh.explicit_axes:
             return "its arrays are on a mesh with explicit axes"

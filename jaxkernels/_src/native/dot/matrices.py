@@ -80,6 +80,7 @@ def copy(destination: Ref, matrix: Matrix, inners: int, dtype: str) -> None:
         kernel.target().lanes,
     )
     has_rows, width = destination.strides[1] == 1, min(outers, lanes)
+    has_rows &= matrix.along_inner or destination.strides[0] != 1
     if matrix.along_inner and has_rows:
         for i in loop(outers):
             for k, count in pieces(inners, lanes * depth, unroll=4):
@@ -118,7 +119,7 @@ def image_for(tile: Tile, x: Ref) -> Ref:
     """
     groups, dtype, depth = tile.groups, tile.dot.inputs, tile.dot.depth
     if depth == 1:
-        return copies.contiguous(x, widen=tile.along is Lanes.OUTPUTS)
+        return copies.contiguous(x, widen=tile.along is Lanes.OUTPUTS or x.dtype.itemsize == 1)
     inputs = x.shape[-1] // groups
     x = copies.contiguous(x)
     if x.dtype == jnp.dtype(dtype) and inputs % depth == 0:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from jaxkernels._src.native import kernel, values
 from jaxkernels._src.native.control import Variable, either, loop, pieces, when
 from jaxkernels._src.native.dot.tiles import UNROLLED_INPUTS, Lanes, Tile
@@ -21,17 +23,17 @@ def _steps(channels: int, start: Index, stop: Index) -> Iterator[tuple[Index, in
 
 
 class Sums:
-    """A register tile, which starts at zero."""
+    """A register tile, each of whose rows starts at zero or at the vectors of `start`."""
 
-    def __init__(self, tile: Tile, rows: int | None = None) -> None:
+    def __init__(self, tile: Tile, rows: int | None = None, start: Sequence[Value] = ()) -> None:
         self._tile = tile
         count, lanes = len(tile.starts), tile.lanes
         if tile.along is Lanes.INPUTS:
             count, lanes = tile.width, min(kernel.target().lanes, tile.inputs)
         elif tile.along is Lanes.GROUP_INPUTS:
             count, lanes = tile.outputs, tile.input_lanes
-        zeros = values.constant(tile.dot.sum_element, 0, lanes)
-        self._sums = [[Variable(zeros) for _ in range(count)] for _ in range(rows or tile.rows)]
+        start = start or [values.constant(tile.dot.sum_element, 0, lanes)] * count
+        self._sums = [[*map(Variable, start)] for _ in range(rows or tile.rows)]
 
     def add_tap(
         self,
@@ -155,6 +157,18 @@ class Sums:
             yield [
                 [row[s].load(tile.lanes) for s in range(0, tile.span, tile.lanes)] for row in rows
             ]
+
+
+def correction(tile: Tile, add_taps: Callable[[Sums, Ref], None]) -> list[Value]:
+    """Where sums must start, if the dot shifts its inputs: at minus what it makes of zeros.
+
+    `add_taps` adds to a tile of one row what each of the real rows is going to get.
+    """
+    if not tile.dot.is_shifted:
+        return []
+    sums = Sums(tile, 1)
+    add_taps(sums, kernel.table(np.zeros(tile.inputs, np.float32)))
+    return [-vector for vector in sums.rows()[0]]
 
 
 class SquareGroupSums(Sums):

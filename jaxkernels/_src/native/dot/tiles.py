@@ -9,7 +9,7 @@ import dataclasses
 import enum
 
 from jaxkernels._src.native.control import ceil_div, even_size
-from jaxkernels._src.native.dot.instructions import FLOAT32, Dot
+from jaxkernels._src.native.dot.instructions import EXACT_IN_FLOAT32, FLOAT32, Dot
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, minimum, unravel
 
@@ -96,9 +96,13 @@ class Tile:
 def choose(
     target: Target, groups: int, inputs: int, outputs: int, taps: int, dot: Dot = FLOAT32
 ) -> Tile:
-    """The tile for a product with the weights. It takes `dot` where that saves instructions."""
+    """The tile for a product with the weights. It takes `dot` where that saves instructions,
+    and where float32 could round a sum of integers.
+    """
     tile = _in_float32(target, groups, inputs, outputs, taps)
-    if tile.along is Lanes.OUTPUTS and dot.words(inputs) * dot.depth < dot.rate * inputs:
+    gains = tile.along is Lanes.OUTPUTS and dot.words(inputs) * dot.depth < dot.rate * inputs
+    must = dot.sums == "int32" and taps * inputs > EXACT_IN_FLOAT32
+    if must or (gains and outputs > 1):
         return along_outputs(target, groups, dot.words(inputs), outputs, dot)
     return tile
 

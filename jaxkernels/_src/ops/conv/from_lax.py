@@ -55,9 +55,9 @@ class Call:
             windows.append(Window(size, taps, stride, dilation, low, high, out, spread))
         return windows
 
-    def refusal(self, lhs: Any, rhs: Any, result: Any) -> str | None:
+    def refusal(self, lhs: Any, rhs: Any, result: Any, *, are_bytes: bool = False) -> str | None:
         """Why no kernel gives what `lax` would, for arguments and a result of these types."""
-        if reason := instructions.refusal(self.precision, lhs, rhs, result):
+        if reason := instructions.refusal(self.precision, lhs, rhs, result, are_bytes=are_bytes):
             return reason
         steps = *self.window_strides, *self.lhs_dilation, *self.rhs_dilation
         if any(map(jax.export.is_symbolic_dim, steps)):
@@ -102,7 +102,7 @@ def run(
 ) -> jax.Array:
     """The call's result. Its weight is that `view` of `rhs`, with its taps `flipped` or not."""
     numbers = call.dimension_numbers
-    if _is_weight_gradient(call, windows) and not flipped:
+    if _is_weight_gradient(call, windows) and not flipped and lhs.dtype.itemsize > 1:
         return _weight_gradient(name, call, windows, dtype, lhs, view.of(rhs))
     groups = int(call.feature_group_count * call.batch_group_count)
     x = lhs.transpose(_channels_last(numbers.lhs_spec))

@@ -5,6 +5,7 @@ A plan is plain data. Each algorithm has its own kind, and its own `plan` functi
 """
 
 import dataclasses
+import math
 from collections.abc import Iterable
 from typing import TypeAlias, TypeVar
 
@@ -32,12 +33,16 @@ def forward(problem: Problem, target: Target, weights: Weights = Weights.STORED)
         or planes.plan(problem, target)
         or depthwise.plan(problem, target)
     )
-    if special:
+    terms = math.prod(problem.weight.shape[:2])
+    may_round = problem.dtypes[0] in instructions.BYTES and terms > instructions.EXACT_IN_FLOAT32
+    if special and not may_round:
         return special
     summed = stationary.plan(problem, target, weights) or direct.plan(problem, target)
     if problem.is_matrix_product and summed.tile.along is Lanes.OUTPUTS:
         is_streamed = weights is Weights.STORED and problem.pixels < _FEW_PIXELS
         return (None if is_streamed else _matrix_product(problem, target)) or summed
+    if problem.dtypes[0] in instructions.BYTES:
+        return summed
     # Winograd's transforms need float32, and so does what runs in their place.
     wide = dataclasses.replace(problem, dtypes=("float32", "float32"))
     fallback = stationary.plan(wide, target, weights) or direct.plan(wide, target)
@@ -59,12 +64,13 @@ def gradient(problem: Problem, target: Target) -> Gradient:
     runs = pointwise.plan(problem, target)
     if runs and pointwise.suits_gradient(runs, problem, target):
         return runs
-    limit = winograd.direct_cycles(problem, target, Weights.STORED)
+    summed = direct.plan_gradient(problem, target)
+    limit = winograd.direct_cycles(problem, target, Weights.STORED) / summed.sums.tile.dot.rate
     return (
         _fastest(winograd.gradient(problem, target), limit)
         or planes.plan(problem, target)
         or depthwise.plan(problem, target)
-        or direct.plan_gradient(problem, target)
+        or summed
     )
 
 

@@ -177,7 +177,7 @@ def _products(p: Plan, step: _Step, row: Ref, low: int) -> Iterator[tuple[Value,
     """The products of one kernel row's taps from `low`, each with its input, loaded once."""
     products = [product for product in step.strips.products if low <= product.tap < low + p.taps]
     for at, uses in itertools.groupby(products, lambda product: product.input):
-        value = row[step.origin :, step.channel][at].load(p.lanes)
+        value = row[step.origin :, step.channel][at].load(p.lanes).to_float()
         yield from ((value, use) for use in uses)
 
 

@@ -1,6 +1,7 @@
 """Direct convolution, for any window, and its weights' gradient. Images are channels-last."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import copies, kernel, values
 from jaxkernels._src.native.control import ceil_div, even_size, loop, overlapping, when
 from jaxkernels._src.native.dot import matrices, tiles
-from jaxkernels._src.native.dot.sums import Sums
+from jaxkernels._src.native.dot.sums import Sums, correction
 from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
@@ -60,6 +61,7 @@ def plan(problem: Problem, target: Target) -> Plan:
         sweep = tile.rows if weight.size <= _SPANNING_WEIGHTS else 2 * tile.rows
     elif tile.has_narrow_groups and weight.size <= _GROUP_WEIGHTS:
         sweep = tile.rows
+    sweep = pixels if tile.dot.is_shifted else sweep
 
     total = problem.batch * math.prod(axis.covered for axis in axes)
     work = regions.pairs(problem) * weight.size // taps
@@ -90,8 +92,10 @@ def convolve(p: Plan, x: Ref, weight: packing.Source, output: Output) -> None:
                     rows = minimum(count - sweep, p.sweep) if p.sweep > tile.rows else tile.rows
                     for panel in loop(*panels):
                         for chunk in _chunks(p, region.taps):
+                            add_taps = functools.partial(block.add_zeros, panel, chunk)
+                            initial = correction(tile, add_taps)
                             for row in loop(0, rows, tile.rows):
-                                block.multiply(sweep + row, panel, chunk)
+                                block.multiply(sweep + row, panel, chunk, initial)
 
 
 class _Block:
@@ -101,7 +105,7 @@ class _Block:
         self._p, self._x, self._weights, self._output = p, x, weights, output
         self._taps = kernel.private(math.prod(axis.kernel for axis in p.axes), 2, dtype="int64")
         self._pixels = kernel.private(p.pixels + p.tile.rows, 2, dtype="int64")
-        self._partial = kernel.private(p.pixels, p.tile.span)
+        self._partial = kernel.private(p.pixels, p.tile.span, dtype=p.tile.dot.sums)
 
     def select_taps(self, region: Region) -> None:
         for i in loop(region.taps):
@@ -114,13 +118,17 @@ class _Block:
         for spare in loop(count, count + (self._p.tile.rows - 1)):
             self._pixels[spare].store(self._pixels[count - 1].load(2))
 
-    def multiply(self, row: Index, panel: Index, chunk: "_Chunk") -> None:
+    def add_zeros(self, panel: Index, chunk: "_Chunk", sums: Sums, zeros: Ref) -> None:
+        for i in loop(*chunk.taps):
+            sums.add_tap([zeros], self._weights(panel)[self._taps[i, 1].load()], *chunk.inputs)
+
+    def multiply(self, row: Index, panel: Index, chunk: "_Chunk", start: list[Value]) -> None:
         """Adds a chunk to the register tile from `row`, and after the last chunk stores it."""
         tile = self._p.tile
         source, channel = tile.place(panel)
         pixels = [self._pixels[row:][m] for m in range(tile.rows)]
         inputs = [self._x.shift(source).shift(pixel[0].load()) for pixel in pixels]
-        sums = Sums(tile)
+        sums = Sums(tile, start=start)
 
         def locate(m: Index) -> tuple[Ref, Index]:
             return self._output.places.shift(self._pixels[row:][m, 1].load() + channel), channel
@@ -205,7 +213,9 @@ def plan_gradient(problem: Problem, target: Target) -> Gradient:
     summed = problem.transposed if is_transposed else problem
     axes = regions.of(summed)
     pixels = problem.batch * math.prod(axis.covered for axis in axes)
-    sums = weight_sums.plan(summed.weight.shape, pixels, target, problem.spare_bytes)
+    sums = weight_sums.plan(
+        summed.weight.shape, pixels, target, problem.spare_bytes, problem.dot(target)
+    )
     return Gradient(axes, is_transposed, sums)
 
 
@@ -214,7 +224,8 @@ def weight_gradient(plan: Gradient, x: Ref, g: Ref, gradient: Ref) -> None:
     p, axes = plan.sums, plan.axes
     if plan.is_transposed:
         x, g, gradient = g, x, packing.flipped(gradient).transpose(0, 3, 2, 1)
-    x, g = copies.contiguous(x, widen=p.tile.along is Lanes.OUTPUTS), copies.contiguous(g)
+    widens = p.tile.along is Lanes.OUTPUTS and p.tile.dot.depth == 1
+    x, g = copies.contiguous(x, widen=widens), copies.contiguous(g)
     pitch = x.shape[-1] * axes[-1].input_per_output
     for chunk in weight_sums.chunks(p, gradient):
         pixels = kernel.private(p.pixels, 2, dtype="int64")

@@ -49,7 +49,7 @@ def convolve(
     if isinstance(plan, pointwise.Plan):
         return pointwise.convolve(plan, x, source, output)
     if isinstance(plan, planes.Plan):
-        return planes.convolve(plan, x, source.row_major(), output)
+        return planes.convolve(plan, x, source.row_major(widen=True), output)
     with output.row_major() as result:
         if isinstance(plan, depthwise.Plan):
             return depthwise.convolve(plan, x, source.row_major(widen=True), result)

@@ -53,11 +53,13 @@ def plan(problem: Problem, target: Target, weights: Weights) -> Plan | None:
         return None
     is_packed = weights is not Weights.STORED
     # Stored weights are read where they lie, which no narrow dot can do.
-    dot = problem.dot(target) if is_packed or pixels > _FEW_PIXELS else instructions.FLOAT32
+    dot = problem.dot(target)
+    if not is_packed and pixels <= _FEW_PIXELS and dot.sums == "float32":
+        dot = instructions.FLOAT32
     tile = tiles.choose(target, groups, inputs, outputs, taps, dot)
     if layout.size < _LEAST_WEIGHTS or tile.along is not Lanes.OUTPUTS:
         return None
-    if tile.dot.depth > 1 and not is_packed:
+    if tile.dot.is_shifted or (dot.depth > 1 and not is_packed):
         return None
     tile, inputs = dataclasses.replace(tile, rows=even_size(pixels, tile.rows)), tile.inputs
 

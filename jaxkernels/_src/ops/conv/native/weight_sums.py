@@ -8,6 +8,8 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from jaxkernels._src.native import copies, kernel
 from jaxkernels._src.native.control import (
     Variable,
@@ -15,15 +17,16 @@ from jaxkernels._src.native.control import (
     even_pieces,
     even_size,
     loop,
-    overlapping,
     unrolled,
 )
-from jaxkernels._src.native.dot import tiles
+from jaxkernels._src.native.dot import matrices, tiles
+from jaxkernels._src.native.dot.instructions import FLOAT32, Dot
+from jaxkernels._src.native.dot.matrices import Matrix
 from jaxkernels._src.native.dot.sums import SquareGroupSums, Sums
 from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
-from jaxkernels._src.native.values import Index, minimum, unravel
+from jaxkernels._src.native.values import Index, index, minimum, unravel
 
 # A chunk spans about this many output channels, and as many inputs as keep its sums in L2.
 _CHUNK_OUTPUTS, _CHUNK_SUMS = 256, 1 << 16
@@ -60,9 +63,14 @@ class Plan:
         return self.tile.inputs if self.tile.spans_groups else 1
 
 
-def plan(shape: Sequence[int], pixels: int, target: Target, spare_bytes: int) -> Plan:
+def plan(
+    shape: Sequence[int], pixels: int, target: Target, spare_bytes: int, dot: Dot = FLOAT32
+) -> Plan:
     taps, inputs, groups, outputs = shape
     tile = tiles.choose_for_gradient(target, groups, inputs, outputs, taps)
+    if groups == 1 and tile.along is Lanes.OUTPUTS and inputs >= target.lanes:
+        # The words of this dot hold neighbouring pixels, so its inputs still count channels.
+        tile = dataclasses.replace(tile, dot=dot)
     panels = even_size(tile.panels, max(_CHUNK_OUTPUTS // tile.width, 1))
     if tile.along is Lanes.OUTPUTS:
         inputs = even_size(inputs, max(_CHUNK_SUMS // (taps * panels * tile.span), 16))
@@ -74,7 +82,7 @@ def plan(shape: Sequence[int], pixels: int, target: Target, spare_bytes: int) ->
     while panels > 1 and chunks() * max(most_parts, 1) < 2 * target.threads:
         panels = even_size(tile.panels, panels // 2)
     parts = kernel.part_count(chunks(), most_parts, target)
-    return Plan(tile, taps, parts, inputs, panels, _BLOCK_PIXELS)
+    return Plan(tile, taps, parts, inputs, panels, _BLOCK_PIXELS * tile.dot.depth)
 
 
 class Chunk:
@@ -122,8 +130,8 @@ class Chunk:
         elements apart.
         """
         plan, tile = self._plan, self._plan.tile
-        if plan.taps == 1 and tile.groups == 1 and tile.along is Lanes.OUTPUTS:
-            return self._add_matrix_product(count, x, g, pitch, offsets)
+        if tile.dot.depth > 1 or (plan.taps == tile.groups == 1 and tile.along is Lanes.OUTPUTS):
+            return self._add_matrix_products(count, x, g, pitch, offsets)
         # Pixels that lie a multiple of 512 bytes apart share a few cache sets. A copy of a register
         # tile's inputs pays then, if several panels read it.
         gathers = tile.groups == 1 and plan.panels >= 4 and pitch % 128 == 0
@@ -163,34 +171,58 @@ class Chunk:
             for start in tile.starts:
                 self._cotangents[panel, pixel, start].store(channels.shift(start).load(tile.lanes))
 
-    def _add_matrix_product(
+    def _add_matrix_products(
         self, count: Index, x: Ref, g: Ref, pitch: int, offsets: Callable[[Index], Sequence[Index]]
     ) -> None:
-        """`add_block` for one tap, whose inputs can be copied as vectors and need no table."""
-        plan, tile = self._plan, self._plan.tile
-        x = x.shift(self._entries[0, 0].load())
-        samples = kernel.private(plan.pixels + 1, plan.inputs, staggered=True)
-        lanes = kernel.vector_width(plan.inputs)
-        for i in loop(count):
-            for k in overlapping(plan.inputs, lanes, unroll=4):
-                samples[i, k].store(x.shift(offsets(i)[0]).shift(k).load(lanes))
-            self._copy_cotangents(i, g.shift(offsets(i)[1]))
+        """`add_block` a tap at a time, whose inputs can be copied as vectors and need no table."""
+        plan, tile, dot = self._plan, self._plan.tile, self._plan.tile.dot
+        words = (count + (dot.depth - 1)) // dot.depth
+        samples = kernel.private(plan.pixels // dot.depth + 1, plan.inputs, staggered=True)
+
+        def copy(destination: Ref, word: Index, array: Ref, side: int) -> None:
+            zeros = kernel.table(np.zeros(destination.shape[1], array.dtype))
+
+            def line(i: Index) -> Ref:
+                pixel = word * dot.depth + i
+                source = array.shift(offsets(minimum(pixel, count - 1) if i else pixel)[side])
+                return source.otherwise(index(pixel) < count, zeros) if i else source
+
+            column = destination[word:][:1].transpose(1, 0)
+            matrices.copy(column, Matrix(line, along_inner=False), dot.depth, dot.inputs)
+
+        for word in loop(words):
+            for panel in loop(plan.panels):
+                copy(
+                    self._cotangents[panel],
+                    word,
+                    g.shift(tile.place(self.first_panel + panel)[1]),
+                    1,
+                )
         # Each register tile fetches its share of the pixels that are likely to come next.
         last_x, last_g = offsets(count - 1)
-        next_x, next_g = x.shift(last_x), g.shift(last_g + tile.place(self.first_panel)[1])
-        share = ceil_div(plan.pixels, plan.panels * ceil_div(plan.inputs, tile.rows))
+        next_x = x.shift(last_x + self._entries[self._count - plan.inputs, 0].load())
+        next_g = g.shift(last_g + tile.place(self.first_panel)[1])
+        share = ceil_div(plan.pixels, plan.taps * plan.panels * ceil_div(plan.inputs, tile.rows))
         fetched = Variable(0)
-        for panel in loop(plan.panels):
-            for k, height in even_pieces(plan.inputs, tile.rows):
-                for i in loop(fetched.value, minimum(fetched.value + share, plan.pixels)):
-                    next_x.shift((i + 1) * pitch).prefetch(plan.inputs, level=2)
-                    next_g.shift((i + 1) * tile.outputs).prefetch(plan.panels * tile.width, level=2)
-                fetched.value += share
-                sums = Sums(tile, height)
-                for i, j in unrolled(count, 4):
-                    scalars = [samples[i:, k:][j, m] for m in range(height)]
-                    sums.add_outer(scalars, self._cotangents[panel, i:][j])
-                sums.add_to([self._sums[panel, k:][m] for m in range(height)], is_first=False)
+        for entry in loop(0, self._count, plan.inputs):
+            source, row = x.shift(self._entries[entry, 0].load()), self._entries[entry, 1].load()
+            for word in loop(words):
+                copy(samples, word, source, 0)
+            for panel in loop(plan.panels):
+                for k, height in even_pieces(plan.inputs, tile.rows):
+                    for i in loop(fetched.value, minimum(fetched.value + share, plan.pixels)):
+                        next_x.shift((i + 1) * pitch).prefetch(plan.inputs, level=2)
+                        next_g.shift((i + 1) * tile.outputs).prefetch(
+                            plan.panels * tile.width, level=2
+                        )
+                    fetched.value += share
+                    sums = Sums(tile, height)
+                    for i, j in unrolled(words, 4):
+                        scalars = [samples[i:, k:][j, m] for m in range(height)]
+                        sums.add_outer(scalars, self._cotangents[panel, i:][j])
+                    sums.add_to(
+                        [self._sums[panel, row + k :][m] for m in range(height)], is_first=False
+                    )
 
     def store(self, gradient: Ref) -> None:
         plan, tile = self._plan, self._plan.tile

@@ -1,0 +1,46 @@
+"""Which layers multiply in bfloat16: those whose operands are that narrow, and those that may."""
+
+from collections.abc import Callable
+
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from jaxkernels._src.accelerate.rules.match import Context
+from jaxkernels._src.graph import building, narrowing, simplifying
+from jaxkernels._src.graph.building import Replacement
+from jaxkernels._src.graph.equations import kind, type_of
+from jaxkernels._src.native import primitive, target
+from jaxkernels._src.native.dot import instructions
+from jaxkernels._src.ops.conv import operands, primitives
+
+PRECISIONS = None, "bfloat16"
+
+
+def _gains(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` names no higher precision, and sums enough channels to fill a dot."""
+    if isinstance(own := primitive.operation_of(eqn), primitives.Product):
+        return operands.may_round(own.spec.precision) and own.spec.in_channels > own.spec.groups
+    if kind(eqn) == "conv_general_dilated":
+        inputs = type_of(eqn.invars[1]).shape[eqn.params["dimension_numbers"].rhs_spec[1]]
+        is_depthwise = inputs == 1 or eqn.params["batch_group_count"] > 1
+        return operands.may_round(eqn.params["precision"]) and not is_depthwise
+    return operands.may_round(eqn.params["precision"])
+
+
+def narrowed(context: Context, may_round: bool, is_taken: Callable[[JaxprEqn], bool]) -> Jaxpr:
+    """The program of `context`. `is_taken` says whether a kernel is going to run an equation."""
+    graph = context.graph
+    if instructions.choose(target.current(), "bfloat16", "bfloat16").depth == 1:
+        return graph.jaxpr
+
+    def change(eqn: JaxprEqn) -> Replacement | None:
+        is_ours = eqn.primitive.name == "native_convolution"
+        if not is_ours and kind(eqn) not in ("conv_general_dilated", "dot_general"):
+            return None
+        found = narrowing.in_bfloat16(graph, eqn, may_round=may_round and _gains(eqn))
+        return found if found and (id(eqn) in context.scores.equations or is_taken(eqn)) else None
+
+    narrow = building.replaced(graph, [(eqn, change(eqn)) for eqn in graph.eqns])
+    if narrow is graph.jaxpr:
+        return narrow
+    narrow = simplifying.shared(narrow)
+    return building.rewritten(narrow, narrowing.with_rounded_residual) if may_round else narrow

@@ -1,0 +1,101 @@
+"""Gives the operands of a layer the narrowest type that holds them, or that the caller allows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from jaxkernels._src.graph import views
+from jaxkernels._src.graph.building import Replacement
+from jaxkernels._src.graph.equations import Atom, kind, type_of
+from jaxkernels._src.graph.indexed import Graph
+
+BFLOAT16, _BYTES = jnp.dtype(jnp.bfloat16), (jnp.dtype(jnp.int8), jnp.dtype(jnp.uint8))
+# How many equations back a narrow value is looked for.
+_DEPTH = 6
+
+
+def exact_type(graph: Graph, atom: Atom, depth: int = _DEPTH) -> Any:
+    """bfloat16 or a byte, if `atom` was widened from it. Otherwise its own type."""
+    dtype, eqn = type_of(atom).dtype, graph.producer(atom)
+    if not eqn or not depth:
+        return dtype
+    if kind(eqn) == "convert_element_type":
+        earlier = exact_type(graph, eqn.invars[0], depth - 1)
+        is_wider = jnp.issubdtype(dtype, jnp.signedinteger) and dtype.itemsize > 1
+        return (
+            earlier
+            if (earlier, dtype) == (BFLOAT16, jnp.float32) or (earlier in _BYTES and is_wider)
+            else dtype
+        )
+    if kind(eqn) not in (*views.MOVES, "rev", "pad", "select_n"):
+        return dtype
+    cases = (a for a in eqn.invars[kind(eqn) == "select_n" :] if graph.constant(a) != 0)
+    found = {exact_type(graph, case, depth - 1) for case in cases}
+    return found.pop() if len(found) == 1 else dtype
+
+
+def cast(graph: Graph, atom: Atom, dtype: Any) -> tuple[Atom, Callable[[jax.Array], jax.Array]]:
+    """An earlier array, and the function that takes it to `atom` in `dtype`.
+
+    The conversion comes ahead of any moves, where the kernel that computes the array can make it.
+    """
+    eqn = graph.producer(atom)
+    if eqn and type_of(atom).dtype != dtype:
+        if kind(eqn) == "convert_element_type" and exact_type(graph, atom) == dtype:
+            return cast(graph, eqn.invars[0], dtype)
+        is_padding = kind(eqn) == "pad" and graph.constant(eqn.invars[1]) == 0
+        if kind(eqn) in (*views.MOVES, "rev") or is_padding:
+            (source, earlier), place = (
+                cast(graph, eqn.invars[0], dtype),
+                [v is atom for v in eqn.outvars].index(True),
+            )
+            zero = [jnp.dtype(dtype).type(0)] * is_padding
+            return source, lambda x: jax.tree.leaves(
+                eqn.primitive.bind(earlier(x), *zero, **eqn.params)
+            )[place]
+    return atom, lambda x: x.astype(dtype)
+
+
+def in_bfloat16(graph: Graph, eqn: JaxprEqn, *, may_round: bool) -> Replacement | None:
+    """A product of float32 operands that reads them in bfloat16, and gives what it gave."""
+    dtypes = [type_of(atom).dtype for atom in (*eqn.invars, *eqn.outvars)]
+    if not {*dtypes} <= {BFLOAT16, jnp.dtype(jnp.float32)} or {*dtypes[:2]} == {BFLOAT16}:
+        return None
+    if not may_round and any(exact_type(graph, atom) != BFLOAT16 for atom in eqn.invars):
+        return None
+    (x, first), (weight, second) = (cast(graph, atom, BFLOAT16) for atom in eqn.invars)
+    # Our own convolution names its result's type in its operation.
+    params = eqn.params | {"preferred_element_type": dtypes[2]} if kind(eqn) else eqn.params
+    return Replacement(lambda a, b: eqn.primitive.bind(first(a), second(b), **params), [x, weight])
+
+
+def with_rounded_residual(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
+    """A sum reads the bfloat16 copy of an image that has one, so that no other need be stored."""
+    if kind(eqn) != "add" or any(
+        type_of(a).shape != type_of(eqn.outvars[0]).shape for a in eqn.invars
+    ):
+        return None
+
+    def rounded(atom: Any) -> Atom:
+        users = (
+            graph.users(atom) if graph.producer(atom) and type_of(atom).dtype == jnp.float32 else ()
+        )
+        copies = (user.outvars[0] for user in users if kind(user) == "convert_element_type")
+        return next((copy for copy in copies if type_of(copy).dtype == BFLOAT16), atom)
+
+    terms = [*map(rounded, eqn.invars)]
+    if all(new is old for new, old in zip(terms, eqn.invars, strict=True)):
+        return None
+    return Replacement(lambda a, b: a.astype(jnp.float32) + b.astype(jnp.float32), terms)
+
+
+def bytes_of(graph: Graph, eqn: JaxprEqn) -> list[Any] | None:
+    """The types of both operands, if they are bytes whose sums in int32 give the result."""
+    found, result = [exact_type(graph, atom) for atom in eqn.invars], type_of(eqn.outvars[0]).dtype
+    is_exact = result == jnp.float32 or (
+        jnp.issubdtype(result, jnp.integer) and result.itemsize <= 4
+    )
+    return found if is_exact and all(dtype in _BYTES for dtype in found) else None
