@@ -18,6 +18,8 @@ from jaxkernels._src.graph import deferred, editing
 
 _config: Any = jax.config  # Its options have no annotations.
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct, jax.Ref, jax.core.Tracer)
+# Gives the program to run in the place of a traced one.
+Edit = Callable[[tracing.Trace], tracing.Trace]
 
 
 def _is_traced(leaf: Any) -> bool:
@@ -68,6 +70,7 @@ class Program:
 
     def __init__(self, name: str, trace: tracing.Trace, packer: Packer) -> None:
         self._name, self._packer = name, packer
+        self.trace = trace
         self._jaxpr, self._weights, self.rebuild = trace
         self._lock = threading.Lock()
         self.folded: Callable[..., Any] | None = None
@@ -142,9 +145,11 @@ class _Programs:
         fun: Callable[..., Any],
         weights: tuple[Any, ...],
         rewrite: Callable[..., Jaxpr],
+        edit: Edit | None,
     ) -> None:
-        self._name, self._tracer = name, tracing.Tracer(fun, weights)
-        self._packer = Packer(rewrite, self._tracer.snapshot.copied_bytes)
+        self._name, self._tracer, self._edit = name, tracing.Tracer(fun, weights), edit
+        # An edited program has weights of its own, which the copies must not leave without room.
+        self._packer = Packer(rewrite, 0 if edit else self._tracer.snapshot.copied_bytes)
         self._context = jax.jit(lambda: _Token())
         self._lock = threading.RLock()
         # A program lives as long as `jit` remembers its token.
@@ -155,6 +160,7 @@ class _Programs:
         call = tracing.Call(signature.apply, [*map(jax.typeof, arrays)], static)
         with self._lock:
             trace = self._tracer.trace(call, self._context.eval_shape())
+            trace = self._edit(trace) if self._edit else trace
             self.of_token[token := _Token()] = Program(self._name, trace, self._packer)
         return token
 
@@ -163,10 +169,14 @@ class Prepared:
     """What `jaxkernels.prepare` returns."""
 
     def __init__(
-        self, fun: Callable[..., Any], weights: tuple[Any, ...], rewrite: Callable[..., Jaxpr]
+        self,
+        fun: Callable[..., Any],
+        weights: tuple[Any, ...],
+        rewrite: Callable[..., Jaxpr],
+        edit: Edit | None = None,
     ) -> None:
         self.__name__ = getattr(fun, "__name__", type(fun).__name__)
-        self._programs = _Programs(self.__name__, fun, weights, rewrite)
+        self._programs = _Programs(self.__name__, fun, weights, rewrite, edit)
         self._find = jax.jit(self._programs.find_program, static_argnums=0)
         with jax.core.eval_context():
             self._untransformed = get_opaque_trace_state()
