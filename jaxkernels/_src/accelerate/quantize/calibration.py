@@ -1,0 +1,141 @@
+"""Chooses the 8-bit codes of each layer's input and weight.
+
+Ranges are balanced against weights as in SmoothQuant (arXiv 2211.10438), biases are corrected as
+in arXiv 1906.04721, and a filter's taps are rounded together as in SQuant (arXiv 2202.07471).
+"""
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from jaxkernels._src.accelerate.quantize import layers
+from jaxkernels._src.accelerate.quantize.layers import Layer, Numbers
+from jaxkernels._src.accelerate.quantize.networks import Network
+from jaxkernels._src.accelerate.quantize.observation import Summary
+from jaxkernels._src.graph.equations import kind, type_of
+
+# At 1 every channel would just fill its codes, and the weights would bear all their differences.
+_BALANCE = 0.5
+# A channel that was quiet on the samples still gets room for this much of the median's influence.
+_LEAST_INFLUENCE = 0.25
+# A residual is read from the codes if rounding changes it by no more than this.
+_RESIDUAL_ERROR = 0.03
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Grid:
+    """A value is `step * (code - zero)`, for each channel."""
+
+    dtype: Any
+    step: Numbers
+    zero: Numbers
+    suits_residuals: bool
+
+
+class Rounded(NamedTuple):
+    """A layer in integers. Its sums, times `step`, plus `offset`, stand for the float layer's."""
+
+    grid: Grid
+    weight: Numbers
+    step: Numbers
+    offset: Numbers
+
+
+# By the key of a layer. A string says why it stays in floating point.
+Plan: TypeAlias = dict[Hashable, Rounded | str]
+
+
+def plan(networks: Iterable[Network], seen: Mapping[Hashable, Summary]) -> Plan:
+    """With every layer in integers that gains speed from them."""
+    found: Plan = {}
+    for network in (inner for outer in networks for inner in outer.nested()):
+        # The layers that read the same array, or pools and reshapes of it, share its codes.
+        readers = collections.defaultdict(list)
+        images = max(map(_images, network.layers), default=0)
+        for layer in network.layers:
+            if layer.key not in seen or isinstance(found.get(layer.key), Rounded):
+                continue
+            if layers.is_tiny(layer, images):
+                found[layer.key] = "it is too small to gain"
+            elif not (np.isfinite(seen[layer.key][:4]).all() and np.isfinite(layer.matrix()).all()):
+                found[layer.key] = "its input or its weight is not finite"
+            else:
+                source, own = network.path(layer)[-1]
+                readers[source, own.shape, own.tobytes()].append(layer)
+        for group in readers.values():
+            is_padded = any(_is_padded(network, layer) for layer in group)
+            grid = _grid(group, Summary.merged(seen[layer.key] for layer in group), is_padded)
+            found |= {layer.key: _rounded(layer, grid, seen[layer.key].mean) for layer in group}
+    return found
+
+
+def _images(layer: Layer) -> int:
+    if kind(layer.eqn) == "dot_general":
+        return 0
+    return int(type_of(layer.x).shape[layer.eqn.params["dimension_numbers"].lhs_spec[0]])
+
+
+def _is_padded(network: Network, layer: Layer) -> bool:
+    pads = (network.graph.producer(array, "pad") for array, _ in network.path(layer)[:-1])
+    return layer.reads_zeros or any(pads)
+
+
+def _reach(layer: Layer, width: Numbers) -> Numbers:
+    """Each input channel's largest folded weight, scaled so that none times its `width` is over 1."""
+    gain = np.abs(layer.gain).astype(np.float32).reshape(*layer.shape[:2], 1, 1)
+    largest = (np.abs(layer.matrix()) * gain).max(1).max(-1).ravel()
+    return np.asarray(largest / ((largest * width).max() or 1))
+
+
+def _grid(group: Sequence[Layer], seen: Summary, is_padded: bool) -> Grid:
+    is_signed = bool(seen.low.min() < 0)
+    # Padding is the code 0, which therefore has to mean zero.
+    is_shifted = is_signed and not is_padded
+    dtype = np.int8 if is_signed and is_padded else np.uint8
+    width = seen.high - seen.low if is_shifted else np.maximum(seen.high, -seen.low)
+    # Single precision has to tell a shifted channel's codes apart.
+    width = np.maximum(width, 1e-3 * np.abs(seen.mean))
+    reach = np.max([_reach(layer, width) for layer in group], 0)
+    influence = reach * width
+    typical = np.median(influence[influence > 0]) if influence.any() else 1
+    influence = np.maximum(influence, _LEAST_INFLUENCE * typical)
+    with np.errstate(divide="ignore"):
+        span = np.minimum(influence**_BALANCE / reach, width.max() or 1)
+    step = np.maximum(span / np.iinfo(dtype).max, np.finfo(np.float32).tiny ** 0.5)
+    zero = np.zeros_like(step)
+    if is_shifted:
+        # The spare room goes mostly to the side with the longer tail.
+        below = np.divide(seen.mean - seen.low, width, out=zero + 0.5, where=width > 0)
+        zero = np.round(((span - width) * below.clip(0, 1) - seen.low) / step)
+    noise = np.sum(step[width > 0] ** 2) / 12
+    return Grid(dtype, step, zero, noise <= _RESIDUAL_ERROR**2 * seen.squares.sum() / seen.rows)
+
+
+def _rounded(layer: Layer, grid: Grid, mean: Numbers) -> Rounded:
+    groups, _, width, _ = layer.shape
+    exact = layer.matrix() * grid.step.astype(np.float32).reshape(groups, 1, width, 1)
+    step = np.abs(exact).max((2, 3), keepdims=True) / 127
+    exact /= np.where(step > 0, step, 1)
+    codes = _with_sums_kept(exact) if layer.spacing == 1 else np.round(exact).clip(-127, 127)
+    lost = layer.response(exact - codes, mean / grid.step) / layer.spacing
+    offset = step.ravel() * (lost - layer.response(codes, grid.zero))
+    return Rounded(grid, layer.as_weight(codes.astype(np.int8)), step.ravel(), offset)
+
+
+def _with_sums_kept(exact: Numbers) -> Numbers:
+    """Rounds the taps nearest to a tie the other way, until the sum of each filter's is right.
+
+    Neighbouring pixels are alike, so the error of that sum matters more than any one tap's.
+    """
+    codes = np.round(exact)
+    if exact.shape[-1] > 1:
+        error = exact - codes
+        missing = np.round(error.sum(-1, keepdims=True))
+        order = np.argsort(error * -np.sign(missing), -1)
+        flips = np.sign(missing) * (np.arange(exact.shape[-1]) < np.abs(missing))
+        np.put_along_axis(error, order, flips, -1)
+        codes += error
+    return np.asarray(codes.clip(-127, 127))

@@ -1,0 +1,272 @@
+"""`quantize`, against the function that it was given, under plain `jax.jit`."""
+
+import gc
+import io
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import serialize_executable
+
+import jaxkernels as jk
+from jaxkernels._src.accelerate.quantize.api import quantize
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def kernel(seed, *shape):
+    return normal(seed, *shape) * np.float32(np.prod(shape[:-1]) ** -0.5)
+
+
+def conv(x, weight, **options):
+    numbers = "NHWC", "HWIO", "NHWC"
+    return lax.conv_general_dilated(x, weight, (1, 1), "SAME", dimension_numbers=numbers, **options)
+
+
+def dense(weight, x):
+    return x @ weight
+
+
+def distance(got, want):
+    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def types(run, *args):
+    """Of each layer, `int8` or `float: why`."""
+    scopes = (row.scope.split("/") for row in jk.explain(run, *args).rows)
+    return [own for parts in scopes for own in parts if own.startswith(("int8", "float: "))]
+
+
+def checked(fun, *weights, shape, layers, bound=0.03, dtype=np.float32):
+    """Quantizes, and checks `run.error` and that so many `layers` are in int8."""
+    samples = normal(9, 4, *shape).astype(dtype)
+    run = quantize(fun, *weights, samples=iter(samples), tolerance=None)
+    exact = jax.jit(lambda x: fun(*weights, x))
+    error = distance([*map(run, samples)], [*map(exact, samples)])
+    assert 1e-4 < error < bound
+    assert run.error == pytest.approx(error, rel=0.02 if dtype is np.float32 else 0.3)
+    assert types(run, samples[0]).count("int8") == layers
+    return run
+
+
+def network(w, x):
+    with jax.named_scope("stem"):
+        x = jax.nn.relu((conv(x, w["stem"]) - w["mean"]) / w["deviation"])
+    x = lax.reduce_window(x, -np.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "SAME")
+    # The same weight twice, on inputs of other ranges.
+    x = jax.nn.relu(x + conv(20 * jax.nn.relu6(conv(x, w["block"])), w["block"]) / 20)
+    large = jax.image.resize(x, (len(x), 2 * x.shape[1], 2 * x.shape[2], 16), "nearest")
+    x = conv(jnp.concatenate([large, jax.nn.relu(conv(large, w["block"]))], -1), w["joint"])
+    return conv(x, w["depthwise"], feature_group_count=16).mean((1, 2)) @ w["head"]
+
+
+WEIGHTS = {
+    "stem": kernel(0, 3, 3, 3, 16),
+    # The first channel is dead.
+    "mean": np.float32([100, *normal(1, 15) / 4]),
+    "deviation": 1 + normal(2, 16) ** 2,
+    "block": kernel(3, 3, 3, 16, 16),
+    "joint": kernel(4, 1, 1, 32, 16),
+    "depthwise": kernel(5, 3, 3, 1, 16),
+    "head": kernel(6, 16, 10),
+}
+IMAGES = normal(7, 3, 12, 20, 3)
+
+
+@pytest.fixture(scope="module")
+def run():
+    return checked(network, WEIGHTS, shape=(1, 16, 16, 3), layers=5)
+
+
+def test_other_shapes(run):
+    assert distance(run(IMAGES), jax.jit(network)(WEIGHTS, IMAGES)) < 0.03
+
+
+def test_explain_gives_types_and_reasons(run):
+    floats = [own for own in types(run, IMAGES) if own != "int8"]
+    assert floats == ["float: it is depthwise", "float: it is too small to gain"]
+    assert jk.explain(run, IMAGES).rows[0].scope.startswith("stem/int8")
+
+
+def test_images_stay_narrow(run):
+    text = jax.export.export(run)(IMAGES).mlir_module()
+    assert text.count("stablehlo.round_nearest_even") == 6
+    (joined,) = (line for line in text.splitlines() if "concatenate" in line and "x32x" in line)
+    assert "xui8>" in joined
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_only_the_example_that_is_not_finite_gives_nan(run, bad):
+    x = IMAGES.copy()
+    x[1, 3, 4, 0] = bad
+    assert np.isnan(run(x)[1]).all()
+    np.testing.assert_array_equal(run(x)[::2], run(IMAGES)[::2])
+
+
+def test_export_gives_the_same(run):
+    assert distance(jax.export.export(run)(IMAGES).call(IMAGES), run(IMAGES)) < 1e-3
+
+
+def test_derivatives_are_refused(run):
+    with pytest.raises(TypeError, match="cannot be differentiated"):
+        jax.grad(lambda x: run(x).sum())(IMAGES)
+
+
+def test_examples_along_another_axis():
+    weight, x = kernel(0, 64, 64), normal(1, 8, 4, 64)
+    run = quantize(lambda x: jnp.tanh(x @ weight).sum(0).T, samples=[x])
+    x[2, 1, 5] = np.nan
+    assert (np.isnan(run(x)) == (np.arange(4) == 1)).all()
+
+
+def test_values_beyond_the_range_are_clipped():
+    x = abs(normal(0, 32, 64))
+    run = quantize(dense, np.eye(64, dtype=np.float32), samples=[x])
+    assert (run(x + 1e6) >= 0.99 * x.max(0)).all()
+    assert run(x + 1e6).max() < 1.01 * x.max()
+
+
+def test_outliers_are_balanced_and_means_cost_nothing():
+    scales = np.float32(10 ** np.linspace(-2, 2, 64))
+    weight = kernel(0, 64, 64) / scales[:, None]
+    shift = 30 * normal(1, 64)
+    exact = shift * scales @ weight
+    checked(lambda x: (x + shift) * scales @ weight - exact, shape=(32, 64), layers=1, bound=0.015)
+
+
+def test_channels_first_with_our_own_operators():
+    first, second = normal(0, 32, 8, 3, 3) / 8, normal(1, 32, 16, 2, 2) / 8
+
+    def model(x):
+        x = jk.conv2d(x, first, normal(2, 32), padding=1, data_format="channels_first")
+        x = jk.max_pool(jk.relu(x), (2, 2), stride=2, data_format="channels_first")
+        x = jnp.pad(x - 1, [(0, 0), (0, 0), (1, 1), (1, 1)])
+        options = {"lhs_dilation": (2, 2), "feature_group_count": 2}
+        return lax.conv_general_dilated(x, second, (1, 1), [(1, 1)] * 2, **options)
+
+    checked(model, shape=(1, 8, 12, 12), layers=2)
+
+
+def test_bfloat16():
+    weights = [jnp.asarray(kernel(seed, 64, 64), jnp.bfloat16) for seed in range(2)]
+    x = jnp.ones((32, 64), jnp.bfloat16)
+    run = checked(
+        lambda a, b, x: jax.nn.relu(x @ a) @ b, *weights, shape=x.shape, layers=2, dtype=x.dtype
+    )
+    assert run(x).dtype == jnp.bfloat16
+
+
+def test_a_stack_of_layers_under_scan():
+    def model(weights, x):
+        return lax.scan(lambda x, w: (8 * jax.nn.relu(x @ w), x[0]), x, weights, reverse=True)[0]
+
+    checked(model, normal(0, 3, 64, 64), shape=(32, 64), layers=3)
+
+
+def test_loops_and_conditionals():
+    def model(weight, xs):
+        h, _ = lax.scan(lambda h, x: (jnp.tanh(h @ weight + x), None), xs[0], xs)
+        h = lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] @ weight), (0, h))[1]
+        return lax.cond(xs.max() > 0, lambda: h @ weight, lambda: h @ weight.T)
+
+    run = checked(model, kernel(0, 64, 64), shape=(3, 32, 64), layers=3)
+    assert "float: the samples did not reach it" in types(run, normal(0, 5, 32, 64))
+
+
+def test_flax_attention():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    model = nnx.MultiHeadAttention(4, 64, decode=False, rngs=nnx.Rngs(0))
+    run = checked(model, shape=(2, 16, 64), layers=4)
+    assert "float: neither operand is a weight" in types(run, normal(0, 2, 16, 64))
+
+
+def test_equinox_without_a_batch_axis():
+    eqx = pytest.importorskip("equinox")
+    key = jax.random.key(0)
+    parts = eqx.nn.Conv2d(3, 16, 3, key=key), eqx.nn.Conv2d(16, 3, 3, padding=2, key=key)
+    model = eqx.nn.Sequential([parts[0], eqx.nn.Lambda(jax.nn.relu), parts[1]])
+    run = checked(model, shape=(3, 16, 16), layers=2)
+    assert np.isnan(run(jnp.zeros((3, 16, 16)).at[1, 2, 3].set(np.nan))).all()
+
+
+def test_keras():
+    keras = pytest.importorskip("keras")
+    keras.utils.set_random_seed(0)
+    parts = keras.layers.Conv2D(16, 3), keras.layers.BatchNormalization(), keras.layers.ReLU()
+    model = keras.Sequential([keras.Input((16, 16, 3)), *parts, keras.layers.Dense(32)])
+    checked(model, shape=(1, 16, 16, 3), layers=2)
+
+
+def test_the_layer_that_hurts_most_stays_exact():
+    a, b, c = (kernel(seed, 64, 64) for seed in range(3))
+
+    def model(x, scale):
+        # A few large rows leave the others no codes, whichever way the channels are scaled.
+        with jax.named_scope("first"):
+            x = x @ a
+        with jax.named_scope("fragile"):
+            x = (x * scale) @ b / scale
+        return {"logits": x @ c, "class": x.argmax(1)}
+
+    scale = np.float32([100, *[1] * 31])[:, None]
+    samples = [(x, scale) for x in normal(3, 5, 32, 64)]
+    run = quantize(model, samples=samples)
+    got, want = ([f(*sample)["logits"] for sample in samples] for f in (run, jax.jit(model)))
+    assert run.error == pytest.approx(distance(got, want), rel=0.02)
+    assert run.error < 0.05
+    assert [own.split()[0] for own in types(run, *samples[0])] == ["int8", "float:", "int8"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "tolerance", "why"), [(32, 1e-4, "within a tolerance"), (1, None, "gain speed")]
+)
+def test_a_warning_if_no_layer_is_left(rows, tolerance, why):
+    with pytest.warns(UserWarning, match=why):
+        run = quantize(dense, kernel(0, 64, 64), samples=[normal(1, rows, 64)], tolerance=tolerance)
+    assert run.error < 1e-5
+
+
+def test_an_executable_is_a_quarter_of_the_size():
+    weight, x = kernel(0, 1024, 1024), normal(1, 8, 1024)
+    run = quantize(dense, weight, samples=[x])
+    exact = jk.prepare(dense, weight)
+    sizes = [len(serialize_executable.serialize(f.lower(x).compile())[0]) for f in (run, exact)]
+    assert sizes[0] < 0.3 * sizes[1]
+    assert len(jax.export.export(run)(x).serialize()) < 0.3 * weight.nbytes
+
+
+def test_samples_are_not_held_and_progress_shows_on_a_terminal(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    def samples():
+        for seed in range(12):
+            yield jnp.asarray(normal(seed, 37, 64))
+        gc.collect()
+        assert sum(array.shape == (37, 64) for array in jax.live_arrays()) < 6
+
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    quantize(dense, kernel(0, 64, 64), samples=samples())
+    assert "quantize: observing" in terminal.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"samples": []}, ValueError, "samples is empty"),
+        ({"samples": None}, TypeError, "must be an iterable"),
+        ({"samples": [np.float32([[np.inf]])]}, ValueError, "sample 0 holds a NaN or an infinity"),
+        ({"samples": [], "tolerance": -1}, ValueError, "at least 0"),
+        ({"samples": [], "tolerance": "low"}, TypeError, "a number or None"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    with pytest.raises(error, match=message):
+        quantize(dense, kernel(0, 1, 1), **options)
