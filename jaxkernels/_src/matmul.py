@@ -133,7 +133,7 @@ def _left(p: Plan, x: Input, batch: Index, first: Index) -> Callable[[Index], bl
     if x.expression:
         staged = kernel.private(p.rows, p.tile.inputs * dot.depth, dtype=dot.inputs, staggered=True)
         if size % dot.depth:
-            copies.clear(matrices.as_words(staged)[:, -1:])
+            copies.clear(matrices.as_words(staged)[:, p.tile.inputs - 1 :])
         x.stager(size)(batch * side.outer.size + first, p.rows, staged.__getitem__)
         return lambda k: blocks.Rows.of(matrices.as_words(staged)[:, k:])
     matrix = side.matrix(x.array, batch).starting(first, 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxkernels._src.accelerate.rules.match import Context
@@ -29,18 +30,24 @@ def _gains(eqn: JaxprEqn) -> bool:
 def narrowed(context: Context, may_round: bool, is_taken: Callable[[JaxprEqn], bool]) -> Jaxpr:
     """The program of `context`. `is_taken` says whether a kernel is going to run an equation."""
     graph = context.graph
-    if instructions.choose(target.current(), "bfloat16", "bfloat16").depth == 1:
-        return graph.jaxpr
+    has_dot = instructions.choose(target.current(), "bfloat16", "bfloat16").depth > 1
 
     def change(eqn: JaxprEqn) -> Replacement | None:
         is_ours = eqn.primitive.name == "native_convolution"
         if not is_ours and kind(eqn) not in ("conv_general_dilated", "dot_general"):
             return None
+        if eqn.params.get("precision") is lax.DotAlgorithmPreset.BF16_BF16_F32:
+            return narrowing.in_bfloat16(graph, eqn, may_round=True)
         found = narrowing.in_bfloat16(graph, eqn, may_round=may_round and _gains(eqn))
-        return found if found and (id(eqn) in context.scores.equations or is_taken(eqn)) else None
+        is_wanted = found and has_dot and (id(eqn) in context.scores.equations or is_taken(eqn))
+        return found if is_wanted else None
 
     narrow = building.replaced(graph, [(eqn, change(eqn)) for eqn in graph.eqns])
     if narrow is graph.jaxpr:
         return narrow
     narrow = simplifying.shared(narrow)
-    return building.rewritten(narrow, narrowing.with_rounded_residual) if may_round else narrow
+    return (
+        building.rewritten(narrow, narrowing.with_rounded_residual)
+        if may_round and has_dot
+        else narrow
+    )

@@ -52,7 +52,7 @@ def rewrite(
     `copied_bytes` of the room for packed weights are spent already. With `may_round`, float32
     layers may multiply in bfloat16.
     """
-    flat = building.rewritten(flattening.flattened(jaxpr), simplifying.as_broadcast)
+    flat = building.rewritten(flattening.flattened(jaxpr), simplifying.as_move)
     context = context_of(simplifying.shared(flat), arguments)
     flat = precision.narrowed(
         context, may_round, lambda e: isinstance(match(e, context), Replacement)

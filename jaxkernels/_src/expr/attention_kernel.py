@@ -146,7 +146,7 @@ class _Task:
                 padded = dot.words(columns) * dot.depth
                 factor = kernel.private(height, padded, dtype=dot.inputs, staggered=True)
                 if padded > columns:
-                    copies.clear(matrices.as_words(factor)[:, -1:])
+                    copies.clear(matrices.as_words(factor)[:, dot.words(columns) - 1 :])
                 self._factors[step.inputs[0]] = factor
         self._own = [n for n, output in enumerate(whole.outputs) if output in (ELEMENTS, ROWS)]
         wanted = *(expression.results[n] for n in self._own), *self._factors

@@ -43,13 +43,13 @@ class Storage:
         # What a sweep can compute one element at a time, and that of it which is not stored.
         self.computable = {eqn.outvars[0] for eqn in eqns}
         self.lazy = set(filter(is_large, self.computable)) - self._in_memory() - pinned
-        # The results of kernels, other than the gradients of weights.
+        # The results of kernels, other than the gradients of weights, and what sweeps read.
         self.images = {
             variable
             for eqn in graph.eqns
             if eqn.primitive.name.startswith("native")
             and not getattr(primitive.chosen(eqn), "gives_weights", False)
-            for variable in eqn.outvars
+            for variable in filter(is_large, eqn.outvars)
         }
         # For each computable value, the stored ones that it reads and the equations in between.
         self._sources: dict[Var, dict[Var, None]] = {}
@@ -117,6 +117,12 @@ class Storage:
         """The stored values from which a sweep computes the result of `eqn`."""
         inputs = self._inputs(eqn)
         return [*{s: None for v in inputs for s in (self._sources[v] if v in self.lazy else [v])}]
+
+    def follow(self, eqn: JaxprEqn) -> None:
+        """What XLA makes of an image is one too."""
+        is_xla = not eqn.primitive.name.startswith(("native", "dot_general", "conv_general"))
+        if is_xla and not self.images.isdisjoint(editing.variables(eqn.invars)):
+            self.images.update(filter(is_large, eqn.outvars))
 
     def is_worth_a_sweep(self, eqn: JaxprEqn) -> bool:
         """Work that has nothing to do with a layer, as an optimizer's, XLA can do in place."""

@@ -72,6 +72,7 @@ class _Planner:
         level = max(self._levels.values(), default=0) + 1 if eqn.effects else 0
         self._levels |= dict.fromkeys(eqn.outvars, level or self._level(eqn.invars))
         scores = self._storage.scores
+        self._storage.follow(eqn)
         if eqn.outvars and (result := eqn.outvars[0]) in self._storage.computable:
             if not (is_readable := self._layouts.follow(eqn)) or result not in self._storage.lazy:
                 self._store(eqn, is_readable)
@@ -150,7 +151,8 @@ class _Planner:
             self.outputs[own], self._levels[own] = (group, output), group.level
         if target.view.inverse and dtype == reading.dtype_of(variable):
             self._aliases[variable] = array, target.view.inverse
-        self._storage.images.add(variable)
+        atoms.append(variable)
+        self._storage.images.update(a for a in atoms if storage.is_large(a) and isinstance(a, Var))
         return True
 
 

@@ -17,16 +17,21 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, new_jaxpr_eqn
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxkernels._src.graph import checks, editing, flattening, identity
+from jaxkernels._src.graph import checks, editing, flattening, identity, recomputing
 from jaxkernels._src.graph.editing import Rewrite
 from jaxkernels._src.native import choice, primitive
 
+_config: Any = jax.config  # Its options have no annotations.
 _deferred_p = Primitive("deferred")
 _deferred_p.multiple_results = True
 
 
 def call(rewrite: Rewrite, function: Callable[[], Any]) -> Any:
     """`function()`. Where native kernels can run, its program is compiled as `rewrite` makes it."""
+    is_debugging = _config.jax_debug_nans or _config.jax_debug_infs
+    if is_debugging and not isinstance(jax.lax.iota(np.int32, 1), partial_eval.DynamicJaxprTracer):
+        # Outside `jit`, JAX finds the fault by running one operation at a time.
+        return function()
     jaxpr, constants, rebuild = editing.trace_results(function)
     return rebuild(editing.evaluate(_enclosed(rewrite, jaxpr), *constants))
 
@@ -95,9 +100,7 @@ def _compiled(program: _Eager) -> Any:
 
 
 def _evaluate(*args: Any, jaxpr: Jaxpr, rewrite: Rewrite) -> Any:
-    config: Any = jax.config
-    # These find a fault by running one operation at a time.
-    if config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs:
+    if _config.jax_disable_jit:
         return editing.evaluate(jaxpr, *args)
     return _compiled(_Eager(identity.of(editing.expanded(jaxpr)), rewrite, jaxpr))(*args)
 
@@ -114,7 +117,8 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, rewrite: Rewrite) -> Any:
         return editing.evaluate(jaxpr, *_with(primals, values))
 
     values = {i: primals[i] for i in moving}
-    results, push = call(rewrite, lambda: jax.linearize(of_moving, values))
+    function = recomputing.without_scores(of_moving, jaxpr)
+    results, push = call(rewrite, lambda: jax.linearize(function, values))
     linear, residuals = editing.trace(push, moving)
     changing = editing.depending_on(linear, linear.invars[len(residuals) :])
     is_changing = [isinstance(v, Var) and v in changing for v in linear.outvars]

@@ -18,7 +18,6 @@ from jaxkernels._src.graph.equations import Atom, kind, type_of
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.graph.views import View
 
-_PERMUTING = "reshape", "squeeze", "transpose"
 # `a * b + c`. Were each kernel to fuse the two where it sees both, their last bits could differ.
 _multiply_add_p = Primitive("multiply_add")
 _multiply_add_p.def_abstract_eval(lambda a, b, c, *, result: result)
@@ -45,30 +44,43 @@ def shared(jaxpr: Jaxpr) -> Jaxpr:
     return writer.finish()
 
 
-def as_broadcast(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
-    """Writes an `iota` of several axes as a broadcast one of one axis, which a kernel can read."""
-    if kind(eqn) != "iota" or len(shape := eqn.params["shape"]) < 2:
+def as_move(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
+    """Writes as a move, which a kernel can read through, what is one in all but name."""
+    name = kind(eqn)
+    if name not in ("iota", "reduce_sum"):
         return None
-    axis, result = eqn.params["dimension"], type_of(eqn.outvars[0])
+    result = type_of(eqn.outvars[0])
     if result.sharding.mesh.explicit_axes or result.weak_type:
         return None
-    return Replacement(
+    if name == "reduce_sum":
+        is_reshape = type_of(eqn.invars[0]).size == result.size > 0
+        return (
+            Replacement(lambda x: lax.reshape(x, result.shape), eqn.invars) if is_reshape else None
+        )
+    axis, shape = eqn.params["dimension"], result.shape
+    spread = Replacement(
         lambda: lax.broadcast_in_dim(lax.iota(result.dtype, shape[axis]), shape, [axis]), []
     )
+    return spread if len(shape) > 1 else None
+
+
+def _permutes(eqn: JaxprEqn | None) -> bool:
+    is_move = eqn and kind(eqn) in ("broadcast_in_dim", "reshape", "squeeze", "transpose")
+    return bool(eqn and is_move and type_of(eqn.invars[0]).size == type_of(eqn.outvars[0]).size)
 
 
 def with_short_moves(jaxpr: Jaxpr) -> Jaxpr:
     """Each run of transposes and reshapes becomes one transpose at most, as XLA may not see."""
 
     def rule(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
-        if kind(eqn) not in _PERMUTING:
+        if not _permutes(eqn):
             return None
         (result,), transposes = eqn.outvars, 0
-        if result not in graph.results and all(kind(u) in _PERMUTING for u in graph.users(result)):
+        if result not in graph.results and all(map(_permutes, graph.users(result))):
             return None
         source: Atom = result
         view = View.whole(type_of(result).shape)
-        while graph.producer(source, *_PERMUTING) and (move := graph.move(source)):
+        while _permutes(graph.producer(source)) and (move := graph.move(source)):
             if not (earlier := view.then(move[1])):
                 break
             source, view, transposes = move[0], earlier, transposes + (not move[1].is_whole)
