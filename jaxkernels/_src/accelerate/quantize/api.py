@@ -61,7 +61,7 @@ def quantize(
     with tempfile.TemporaryFile() as file:
         kept, seen = Samples(file), Observations()
         networks = _observe(prepared.Prepared(fun, weights, rewrite), samples, kept, seen)
-        whole = calibration.plan(networks, seen.of_layer)
+        whole = calibration.plan(networks, seen)
         chosen, run.error = search.within(tolerance, whole, networks, kept, _with_bar)
     plan.update(chosen)
     if not _has_integers(plan):

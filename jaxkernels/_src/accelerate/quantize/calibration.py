@@ -1,26 +1,29 @@
 """Chooses the 8-bit codes of each layer's input and weight.
 
-Ranges are balanced against weights as in SmoothQuant (arXiv 2211.10438), biases are corrected as
-in arXiv 1906.04721, and a filter's taps are rounded together as in SQuant (arXiv 2202.07471).
+Ranges are balanced against weights as in SmoothQuant (arXiv 2211.10438), and biases are corrected
+as in arXiv 1906.04721.
 """
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxkernels._src.accelerate.quantize import layers
+from jaxkernels._src.accelerate.quantize import layers, rounding
 from jaxkernels._src.accelerate.quantize.layers import Layer, Numbers
 from jaxkernels._src.accelerate.quantize.networks import Network
-from jaxkernels._src.accelerate.quantize.observation import Summary
+from jaxkernels._src.accelerate.quantize.observation import Observations, Summary
 from jaxkernels._src.graph.equations import kind, type_of
 
 # At 1 every channel would just fill its codes, and the weights would bear all their differences.
-_BALANCE = 0.5
+_BALANCE = 0.7
 # A channel that was quiet on the samples still gets room for this much of the median's influence.
-_LEAST_INFLUENCE = 0.25
+_LEAST_INFLUENCE = 1
+# See `_headroom`.
+_SIGNED_ROOM, _RECTIFIED_ROOM, _MOST_ROOM = 3, 30, 6
+_MOST_COLOURS = 4
 # A residual is read from the codes if rounding changes it by no more than this.
 _RESIDUAL_ERROR = 0.03
 
@@ -48,9 +51,10 @@ class Rounded(NamedTuple):
 Plan: TypeAlias = dict[Hashable, Rounded | str]
 
 
-def plan(networks: Iterable[Network], seen: Mapping[Hashable, Summary]) -> Plan:
+def plan(networks: Iterable[Network], observed: Observations) -> Plan:
     """With every layer in integers that gains speed from them."""
     found: Plan = {}
+    seen = observed.summaries
     for network in (inner for outer in networks for inner in outer.nested()):
         # The layers that read the same array, or pools and reshapes of it, share its codes.
         readers = collections.defaultdict(list)
@@ -66,9 +70,12 @@ def plan(networks: Iterable[Network], seen: Mapping[Hashable, Summary]) -> Plan:
                 source, own = network.path(layer)[-1]
                 readers[source, own.shape, own.tobytes()].append(layer)
         for group in readers.values():
-            is_padded = any(_is_padded(network, layer) for layer in group)
-            grid = _grid(group, Summary.merged(seen[layer.key] for layer in group), is_padded)
-            found |= {layer.key: _rounded(layer, grid, seen[layer.key].mean) for layer in group}
+            summary = Summary.merged(seen[layer.key] for layer in group)
+            if all(_reads_pixels(network, layer) for layer in group):
+                grid = _pixel_grid(summary)
+            else:
+                grid = _grid(group, summary, any(_is_padded(network, layer) for layer in group))
+            found |= {layer.key: _rounded(layer, grid, observed) for layer in group}
     return found
 
 
@@ -83,8 +90,21 @@ def _is_padded(network: Network, layer: Layer) -> bool:
     return layer.reads_zeros or any(pads)
 
 
+def _reads_pixels(network: Network, layer: Layer) -> bool:
+    """Whether `layer` is the first convolution, over a picture's few colours."""
+    is_first = layer is network.layers[0] and kind(layer.eqn) != "dot_general"
+    return is_first and layer.inputs.size <= _MOST_COLOURS and layer.spacing == 1
+
+
+def _pixel_grid(seen: Summary) -> Grid:
+    """A picture of 8 bits, however it was normalised, lies on this grid and loses nothing."""
+    low, high = np.minimum(seen.low, 0), np.maximum(seen.high, 0)
+    step = np.where(high > low, high - low, (high - low).max() or 1) / 255
+    return Grid(np.uint8, step, -low / step, suits_residuals=False)
+
+
 def _reach(layer: Layer, width: Numbers) -> Numbers:
-    """Each input channel's largest folded weight, scaled so that none times its `width` is over 1."""
+    """Each input channel's largest folded weight, scaled so that `reach * width` peaks at 1."""
     gain = np.abs(layer.gain).astype(np.float32).reshape(*layer.shape[:2], 1, 1)
     largest = (np.abs(layer.matrix()) * gain).max(1).max(-1).ravel()
     return np.asarray(largest / ((largest * width).max() or 1))
@@ -104,6 +124,7 @@ def _grid(group: Sequence[Layer], seen: Summary, is_padded: bool) -> Grid:
     influence = np.maximum(influence, _LEAST_INFLUENCE * typical)
     with np.errstate(divide="ignore"):
         span = np.minimum(influence**_BALANCE / reach, width.max() or 1)
+    span *= _headroom(seen, is_signed)
     step = np.maximum(span / np.iinfo(dtype).max, np.finfo(np.float32).tiny ** 0.5)
     zero = np.zeros_like(step)
     if is_shifted:
@@ -114,28 +135,29 @@ def _grid(group: Sequence[Layer], seen: Summary, is_padded: bool) -> Grid:
     return Grid(dtype, step, zero, noise <= _RESIDUAL_ERROR**2 * seen.squares.sum() / seen.rows)
 
 
-def _rounded(layer: Layer, grid: Grid, mean: Numbers) -> Rounded:
-    groups, _, width, _ = layer.shape
+def _headroom(seen: Summary, is_signed: bool) -> float:
+    """The fewer values the samples had for a channel, the further other inputs will exceed them.
+
+    After a ReLU only those that are not zero count, and they have a long tail.
+    """
+    is_live = seen.squares > 0
+    if is_signed or not is_live.any():
+        return float(1 + _SIGNED_ROOM / np.sqrt(seen.rows))
+    active = np.median(seen.total[is_live] ** 2 / seen.squares[is_live])
+    return float(min(1 + _RECTIFIED_ROOM / np.sqrt(active), _MOST_ROOM))
+
+
+def _rounded(layer: Layer, grid: Grid, observed: Observations) -> Rounded:
+    groups, _, width, taps = layer.shape
     exact = layer.matrix() * grid.step.astype(np.float32).reshape(groups, 1, width, 1)
     step = np.abs(exact).max((2, 3), keepdims=True) / 127
     exact /= np.where(step > 0, step, 1)
-    codes = _with_sums_kept(exact) if layer.spacing == 1 else np.round(exact).clip(-127, 127)
+    if (covariance := observed.covariance(layer)) is not None:
+        steps = grid.step.repeat(taps)
+        codes = rounding.with_errors_passed_on(exact, covariance / np.outer(steps, steps))
+    else:
+        codes = rounding.with_sums_kept(exact) if layer.spacing == 1 else rounding.nearest(exact)
+    mean = observed.summaries[layer.key].mean
     lost = layer.response(exact - codes, mean / grid.step) / layer.spacing
     offset = step.ravel() * (lost - layer.response(codes, grid.zero))
     return Rounded(grid, layer.as_weight(codes.astype(np.int8)), step.ravel(), offset)
-
-
-def _with_sums_kept(exact: Numbers) -> Numbers:
-    """Rounds the taps nearest to a tie the other way, until the sum of each filter's is right.
-
-    Neighbouring pixels are alike, so the error of that sum matters more than any one tap's.
-    """
-    codes = np.round(exact)
-    if exact.shape[-1] > 1:
-        error = exact - codes
-        missing = np.round(error.sum(-1, keepdims=True))
-        order = np.argsort(error * -np.sign(missing), -1)
-        flips = np.sign(missing) * (np.arange(exact.shape[-1]) < np.abs(missing))
-        np.put_along_axis(error, order, flips, -1)
-        codes += error
-    return np.asarray(codes.clip(-127, 127))

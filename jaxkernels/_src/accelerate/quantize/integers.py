@@ -96,7 +96,7 @@ class _Writing(replay.Replay):
                 grid, own = wanted[result]
                 for atom, earlier in zip(eqn.invars, self._passed(eqn, grid, own), strict=False):
                     readers.add(id(eqn))
-                    wanted |= {v: (grid, earlier) for v in editing.variables([atom])}
+                    wanted |= dict.fromkeys(editing.variables([atom]), (grid, earlier))
         return found
 
     def _passed(self, eqn: JaxprEqn, grid: Grid, own: Channels) -> list[Channels]:
@@ -191,17 +191,30 @@ class _Writing(replay.Replay):
     def _folded(self, result: Var) -> Any:
         return lax.convert_element_type(multiply_add(*self._sums[result]), type_of(result).dtype)
 
+    def _padded_code(self, layer: Layer, grid: Grid) -> Any:
+        """The convolution itself would pad with the code 0, which on this `grid` is not zero."""
+        x, params = self.read(layer.x), layer.eqn.params
+        sides = dict(zip(params["dimension_numbers"].lhs_spec[2:], params["padding"], strict=True))
+        x = lax.pad(x, x.dtype.type(0), [(*sides.get(a, (0, 0)), 0) for a in range(x.ndim)])
+        scaled = multiply_add(x, 1 / grid.step[layer.inputs], grid.zero[layer.inputs])
+        return lax.convert_element_type(nearest_code(scaled, grid.dtype), grid.dtype)
+
     def layer(self, layer: Layer) -> Any:
         if (rounded := self._rounded.get(layer)) is None:
             reason = self.setting.get(layer.key, "the samples did not reach it")
             with jax.named_scope(f"float: {reason}"):
                 return layer.apply(self.read(layer.x), self.read(layer.eqn.invars[layer.side]))
-        operands = self._code(layer.x, rounded.grid, layer.inputs), rounded.weight
+        changed: dict[str, Any] = {"preferred_element_type": np.dtype(np.int32), "precision": None}
+        if layer.reads_zeros and rounded.grid.zero.any():
+            codes = self._padded_code(layer, rounded.grid)
+            changed["padding"] = ((0, 0),) * (codes.ndim - 2)
+        else:
+            codes = self._code(layer.x, rounded.grid, layer.inputs)
         with jax.named_scope("int8"):
             # `lax` wants equal types.
             common = np.int8 if rounded.grid.dtype is np.int8 else np.int16
-            x, weight = (jnp.asarray(operand).astype(common) for operand in operands)
-            sums = layer.apply(x, weight, preferred_element_type=np.dtype(np.int32), precision=None)
+            x, weight = (jnp.asarray(operand).astype(common) for operand in (codes, rounded.weight))
+            sums = layer.apply(x, weight, **changed)
         own = layer.result_channels
         self._sums[layer.result] = (
             functools.reduce(lambda y, eqn: _moved(eqn, y), layer.moves, sums),

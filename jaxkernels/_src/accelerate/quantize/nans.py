@@ -52,7 +52,7 @@ def restored(network: Network, args: Sequence[Any], results: list[Any]) -> list[
 
 
 def _axis(shape: Sequence[int], stride: int, count: int) -> tuple[int, int] | None:
-    """The axis that holds `count` examples, `stride` elements apart, and their distance along it."""
+    """The axis that holds `count` examples, `stride` elements apart, and their step along it."""
     for axis, size in enumerate(shape):
         inner, rest = divmod(stride, math.prod(shape[axis + 1 :]) or 1)
         if inner and not rest and size % (inner * count) == 0:

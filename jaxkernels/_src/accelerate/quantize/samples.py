@@ -39,7 +39,7 @@ class Samples:
 
 
 def compiled(network: Network, function: Callable[..., Any], *others: Any) -> Callable[..., Any]:
-    """`function` on our kernels. It takes the network's arguments, and then the likes of `others`."""
+    """`function` on our kernels. It takes the network's arguments, then arrays like `others`."""
     jaxpr, constants = replay.lean_trace(function, *map(type_of, network.arguments), *others)
     program = prepared.Program(
         "quantize", tracing.Trace(jaxpr, constants, list), Packer(rewrite, 0)
