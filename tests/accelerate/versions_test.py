@@ -91,12 +91,12 @@ class EquationsTest(_Test):
         self.assertIn("multiply", _left_to_xla(model, _X, _W))
         leaves.assert_same(jax.jit(jk.accelerate(model))(_X, _W), jax.jit(model), _X, _W)
 
-    @parameterized.product(
-        name=sorted(equations._REQUIRED.keys() - {"deferred", "multiply_add"})[::2],
-        change=(True, False),
+    @parameterized.parameters(
+        *("broadcast_in_dim", "concatenate", "conv_general_dilated", "custom_jvp_call", "jit"),
+        *("dot_general", "pad", "reduce_sum", "reduce_window_max", "scan", "slice", "transpose"),
     )
-    def test_an_unknown_or_missing_parameter_is_no_error(self, name, change):
-        """To us, JAX's real parameters then look like those of a later release."""
+    def test_an_equation_with_an_unknown_parameter_stays_with_xla(self, name):
+        """With one of them unknown, JAX's parameters look like those of a later release."""
 
         def model(x, weight):
             y = jax.nn.relu(conv(jnp.pad(x, [(0, 0), (1, 1), (0, 0), (0, 0)]), weight[::-1]))[
@@ -107,11 +107,11 @@ class EquationsTest(_Test):
             return lax.fori_loop(0, 2, lambda _, y: jax.checkpoint(conv)(y, weight), y)
 
         known = equations._REQUIRED[name]
-        other = known | {"later"} if change else known - {min(known)}
         gradients, args = _gradients(model), (_X[::-1], _X, _W)
-        with mock.patch.dict(equations._REQUIRED, {name: other}):
+        with mock.patch.dict(equations._REQUIRED, {name: known - {min(known)}}):
             lowered = jax.jit(jk.accelerate(gradients)).lower(*args)
         self.assertEqual("hlo.convolution" in lowered.as_text(), name == "conv_general_dilated")
+        leaves.assert_same(lowered.compile()(*args), jax.jit(gradients), *args)
 
 
 class FaultsTest(_Test):

@@ -8,7 +8,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jaxkernels._src.accelerate import folding, loops, precision
 from jaxkernels._src.accelerate.rules import convolutions, padding, pools, products, separable
 from jaxkernels._src.accelerate.rules.match import Context, Match
-from jaxkernels._src.expr import epilogues, fusing, prologues, sweeps
+from jaxkernels._src.expr import epilogues, fusing, prologues, reading, sweeps
 from jaxkernels._src.graph import building, editing, flattening, simplifying
 from jaxkernels._src.graph.building import Replacement
 from jaxkernels._src.graph.equations import Atom, kind
@@ -53,6 +53,7 @@ def rewrite(
     layers may multiply in bfloat16.
     """
     flat = building.rewritten(flattening.flattened(jaxpr), simplifying.as_move)
+    flat = simplifying.with_late_broadcasts(flat, reading.is_elementwise)
     context = context_of(simplifying.shared(flat), arguments)
     flat = precision.narrowed(
         context, may_round, lambda e: isinstance(match(e, context), Replacement)

@@ -4,15 +4,16 @@ That gives each value one definition, whichever kernels then compute it.
 """
 
 import functools
-from collections.abc import Hashable, Set
+from collections.abc import Callable, Hashable, Set
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Primitive, Var
 from jax.interpreters import mlir
 
-from jaxkernels._src.graph import building, flattening, identity
+from jaxkernels._src.graph import building, editing, flattening, identity
 from jaxkernels._src.graph.building import Replacement
 from jaxkernels._src.graph.equations import Atom, kind, type_of
 from jaxkernels._src.graph.indexed import Graph
@@ -62,6 +63,51 @@ def as_move(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
         lambda: lax.broadcast_in_dim(lax.iota(result.dtype, shape[axis]), shape, [axis]), []
     )
     return spread if len(shape) > 1 else None
+
+
+def with_late_broadcasts(jaxpr: Jaxpr, is_elementwise: Callable[[JaxprEqn], bool]) -> Jaxpr:
+    """What is the same all along an axis is computed once, and then broadcast."""
+    graph, changes = Graph(jaxpr), []
+    # The shape of each value, with 1 for the axes along which it repeats.
+    shapes: dict[Atom, tuple[int, ...]] = {}
+
+    def distinct(atom: Atom) -> tuple[int, ...]:
+        shape = type_of(atom).shape
+        if eqn := graph.producer(atom, "broadcast_in_dim"):
+            sizes = dict(
+                zip(eqn.params["broadcast_dimensions"], distinct(eqn.invars[0]), strict=True)
+            )
+            return tuple(sizes.get(axis, 1) for axis in range(len(shape)))
+        return shapes.get(atom, shape) if isinstance(atom, Var) else shape
+
+    def run(eqn: JaxprEqn, parts: list[Any], *arrays: Any) -> Any:
+        small = (lax.slice(x, [0] * x.ndim, part) for x, part in zip(arrays, parts, strict=True))
+        return jnp.broadcast_to(
+            eqn.primitive.bind(*small, **eqn.params), type_of(eqn.outvars[0]).shape
+        )
+
+    for eqn in jaxpr.eqns:
+        is_candidate = any(
+            graph.producer(v, "broadcast_in_dim") or v in shapes
+            for v in editing.variables(eqn.invars)
+        )
+        if is_candidate and is_elementwise(eqn):
+            parts = [*map(distinct, eqn.invars)]
+            if (shape := np.broadcast_shapes(*parts)) != type_of(eqn.outvars[0]).shape:
+                shapes[eqn.outvars[0]] = shape
+                changes.append((eqn, Replacement(functools.partial(run, eqn, parts), eqn.invars)))
+    return (
+        building.rewritten(building.replaced(graph, changes), _without_detour) if changes else jaxpr
+    )
+
+
+def _without_detour(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
+    """A slice that only undoes a broadcast."""
+    if kind(eqn) != "slice":
+        return None
+    (source, view), result = graph.source(eqn.outvars[0]), type_of(eqn.outvars[0])
+    is_all = view.is_whole and type_of(source).size == result.size
+    return Replacement(lambda x: lax.reshape(x, result.shape), [source]) if is_all else None
 
 
 def _permutes(eqn: JaxprEqn | None) -> bool:
