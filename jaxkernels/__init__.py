@@ -1,7 +1,9 @@
 """Fast, exact vision operators for JAX."""
 
-from jaxkernels import compat, layout, reference
-from jaxkernels._src.accelerate.api import accelerate, explain, prepare
+import typing as _typing
+
+from jaxkernels import layout
+from jaxkernels._src.accelerate.api import accelerate, prepare
 from jaxkernels._src.ops.activation.api import exp, leaky_relu, relu, relu6, sigmoid, swish, tanh
 from jaxkernels._src.ops.boxes.api import box_iou, nms
 from jaxkernels._src.ops.conv.api import (
@@ -29,6 +31,31 @@ from jaxkernels._src.ops.pool.api import (
     max_unpool,
 )
 from jaxkernels._src.ops.roi_align.api import multiscale_roi_align, roi_align
+
+if _typing.TYPE_CHECKING:
+    from jaxkernels import compat, reference
+    from jaxkernels._src.accelerate.reports.explanation import explain
+    from jaxkernels._src.accelerate.reports.profiling import profile
+else:
+
+    def __getattr__(name):
+        """Loads on first use what most programs never need. Type checkers see the imports above."""
+        if name == "compat":
+            import jaxkernels.compat as value
+        elif name == "reference":
+            import jaxkernels.reference as value
+        elif name == "explain":
+            from jaxkernels._src.accelerate.reports.explanation import explain as value
+        elif name == "profile":
+            from jaxkernels._src.accelerate.reports.profiling import profile as value
+        else:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = value
+        return value
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 
@@ -66,6 +93,7 @@ __all__ = [
     "paste_masks",
     "perspective_grid",
     "prepare",
+    "profile",
     "reference",
     "relu",
     "relu6",

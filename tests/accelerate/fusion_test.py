@@ -219,26 +219,5 @@ class FusionTest(support.TestCase):
         self.assertEmpty(self.left_to_xla(layer, _X, _W[0, 0], _VECTOR))
 
 
-class ExplainTest(support.TestCase):
-    def test_rows_have_scopes_kernels_and_reasons(self):
-        def model(x, weight):
-            with jax.named_scope("stem"):
-                x = jk.avg_pool(jax.nn.relu(conv(x, weight)), (2, 2), stride=1)
-            with jax.named_scope("loop"):
-                x = lax.fori_loop(0, 2, lambda _, x: conv(x, weight), x)
-            return conv(x[:1, :2, :2, :1], weight[:, :, :1])
-
-        for function in (model, jk.accelerate(model), jk.prepare(model)):
-            table = jk.explain(function, jax.ShapeDtypeStruct(_X.shape, _X.dtype), _W)
-            self.assertEqual([row.scope[:4] for row in table.rows], ["stem", "stem", "loop", ""])
-            self.assertEqual([row.kernel[:3] for row in table.rows], ["nat", "nat", "nat", "XLA"])
-            self.assertIn("so small", table.splitlines()[-1])
-
-    def test_it_agrees_with_the_lowered_program(self):
-        (row,) = jk.explain(conv, _X, _W).rows
-        (kernel,) = native_support.kernels_of(jk.accelerate(conv), _X, _W)
-        self.assertEqual(row.kernel.removeprefix("native "), kernel.removeprefix("conv "))
-
-
 if __name__ == "__main__":
     absltest.main()

@@ -28,6 +28,7 @@ _WHOLE_FUNCTIONS = {
     "accelerate": "fun",
     "prepare": "fun, *weights",
     "explain": "fun, *args, **kwargs",
+    "profile": "fun, *args, **kwargs",
 }
 _OPERATORS = {
     "conv1d": f"x, weight, bias=None, *, {_PADDED}",
@@ -211,6 +212,17 @@ class ImportsTest(absltest.TestCase):
             "& sys.modules.keys()))"
         )
         self.assertEqual(subprocess.check_output([sys.executable, "-c", script]).strip(), b"False")
+
+    def test_front_ends_and_reports_load_on_first_use(self):
+        script = (
+            "import sys, jaxkernels as jk; print(*sys.modules); "
+            "assert set(jk.__all__) <= set(dir(jk)) and not hasattr(jk, 'missing'); "
+            "jk.compat.torch.conv2d, jk.reference.conv2d; from jaxkernels import *; profile"
+        )
+        loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+        self.assertIn("jaxkernels._src.accelerate.api", loaded)
+        lazy = re.compile(r"jaxkernels\..*(compat|reference|reports|quantize)")
+        self.assertEmpty([*filter(lazy.match, loaded)])
 
 
 if __name__ == "__main__":

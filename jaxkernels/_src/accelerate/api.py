@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-import jax
-
-from jaxkernels._src.accelerate import explanation, libraries, prepared
+from jaxkernels._src.accelerate import libraries, prepared
 from jaxkernels._src.accelerate.rewrite import rewrite
-from jaxkernels._src.graph import deferred, editing, flattening
-from jaxkernels._src.native import choice
+from jaxkernels._src.graph import deferred
 
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
@@ -107,48 +103,3 @@ def prepare(fun: Callable[..., _Result], *weights: Any) -> Callable[..., _Result
     """
     _check_callable("prepare", fun)
     return prepared.Prepared(fun, weights)
-
-
-def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
-    """A table of what runs each convolution and pool of `accelerate(fun)`. Nothing is compiled.
-
-    Args:
-      fun: a function, accelerated or not, or one that `prepare` has returned.
-      args: its arguments.
-      kwargs: its keyword arguments.
-
-    Returns:
-      Text to print. A row has a layer's named scope and shapes, the kernel that runs it, and what
-      was fused into it or why it stays with XLA.
-
-    Examples:
-      >>> import jax
-      >>> import jax.numpy as jnp
-      >>> import jaxkernels as jk
-      >>> def layer(x, weight):
-      ...     return jax.nn.relu(jax.lax.conv(x, weight, (2, 2), "SAME") + 1)
-      >>> table = jk.explain(layer, jnp.ones((1, 8, 16, 16)), jnp.ones((8, 8, 3, 3)))
-      >>> len(table.splitlines())
-      2
-    """
-    _check_callable("explain", fun)
-    # A model that is a pytree is copied with the arguments, so that tracing does not change it.
-    leaves, tree = jax.tree.flatten((fun, args, kwargs))
-    refusal = choice.device_refusal(leaves)
-    if isinstance(fun, prepared.Prepared) and not refusal:
-        program, _ = fun.program(*args, **kwargs)
-        if program.can_pack:
-            return explanation.Explanation([*explanation.rows(program.on_kernels(), None)])
-
-    shapes = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
-
-    def call(arrays: dict[int, Any]) -> Any:
-        copies = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
-        fun, args, kwargs = jax.tree.unflatten(tree, copies)
-        return fun(*args, **kwargs)
-
-    # The scope takes what a Keras model assigns to its variables, and drops it.
-    with libraries.keras().Scope() if libraries.has_keras() else contextlib.nullcontext():
-        jaxpr, *_ = editing.trace_results(call, shapes)
-    flat = flattening.flattened(jaxpr) if refusal else rewrite(jaxpr)
-    return explanation.Explanation([*explanation.rows(flat, refusal)])

@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxkernels._src.expr import expression, operations, products
 from jaxkernels._src.expr.expression import Expression, Operand, Step
-from jaxkernels._src.graph import views
+from jaxkernels._src.graph import meshes, views
 from jaxkernels._src.graph.equations import Atom, kind, type_of
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.graph.views import View
@@ -28,7 +28,7 @@ _DTYPE_NAMES: dict[Any, str] = {jax.numpy.dtype(name): name for name in _DTYPES}
 def dtype_of(atom: Atom) -> str:
     """`""` unless a kernel can hold this array's elements."""
     aval = type_of(atom)
-    is_plain = isinstance(aval, jax.core.ShapedArray) and not aval.sharding.mesh.explicit_axes
+    is_plain = isinstance(aval, jax.core.ShapedArray) and not meshes.is_explicitly_sharded(aval)
     return _DTYPE_NAMES.get(aval.dtype, "") if is_plain and aval.size else ""
 
 

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Primitive, Var
 from jax.interpreters import mlir
 
-from jaxkernels._src.graph import building, flattening, identity
+from jaxkernels._src.graph import building, flattening, identity, meshes
 from jaxkernels._src.graph.building import Replacement
 from jaxkernels._src.graph.equations import Atom, kind, type_of
 from jaxkernels._src.graph.indexed import Graph
@@ -50,7 +50,7 @@ def as_broadcast(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
     if kind(eqn) != "iota" or len(shape := eqn.params["shape"]) < 2:
         return None
     axis, result = eqn.params["dimension"], type_of(eqn.outvars[0])
-    if result.sharding.mesh.explicit_axes or result.weak_type:
+    if meshes.is_explicitly_sharded(result) or result.weak_type:
         return None
     return Replacement(
         lambda: lax.broadcast_in_dim(lax.iota(result.dtype, shape[axis]), shape, [axis]), []
@@ -74,7 +74,7 @@ def with_short_moves(jaxpr: Jaxpr) -> Jaxpr:
             source, view, transposes = move[0], earlier, transposes + (not move[1].is_whole)
         shape = type_of(result).shape
         run = Replacement(lambda x: lax.reshape(view.merged.of(x), shape), [source])
-        return run if transposes and not type_of(result).sharding.mesh.explicit_axes else None
+        return run if transposes and not meshes.is_explicitly_sharded(type_of(result)) else None
 
     shorter = building.rewritten(jaxpr, rule)
     return jaxpr if shorter is jaxpr else shared(shorter)

@@ -80,14 +80,21 @@ def program_refusal(ctx: Any) -> str | None:
     return SHARDED if dispatch.partitions(ctx) > 1 else None
 
 
+def _devices(values: Sequence[Any]) -> set[Any]:
+    arrays = [v for v in values if isinstance(v, jax.Array) and not isinstance(v, jax.core.Tracer)]
+    return set().union(*(array.devices() for array in arrays))
+
+
+def platform_of(values: Sequence[Any]) -> str:
+    """That of a program that is jitted for `values`."""
+    return next((device.platform for device in _devices(values)), jax.default_backend())
+
+
 def device_refusal(values: Sequence[Any]) -> str | None:
     """What `program_refusal` will say of a program that is jitted for `values`."""
-    arrays = [v for v in values if isinstance(v, jax.Array) and not isinstance(v, jax.core.Tracer)]
-    devices = set().union(*(array.devices() for array in arrays))
-    platform = next((device.platform for device in devices), jax.default_backend())
-    if platform != "cpu":
+    if (platform := platform_of(values)) != "cpu":
         return f"it needs a CPU, but this program is for {platform}"
-    return SHARDED if len(devices) > 1 else None
+    return SHARDED if len(_devices(values)) > 1 else None
 
 
 def refusal(

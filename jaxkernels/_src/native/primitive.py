@@ -38,6 +38,25 @@ class Description(NamedTuple):
     dtype: str = ""
     # The multiplications of a direct sum.
     products: int = 0
+    # The size of its arguments and results, which is filled in when it is lowered.
+    bytes: int = 0
+
+    def as_text(self) -> str:
+        """For an attribute of the custom call, so without quotes, which XLA would escape."""
+        return "|".join(";".join(x) if isinstance(x, tuple) else str(x) for x in self)
+
+    @classmethod
+    def from_text(cls, text: str) -> "Description":
+        shapes, algorithm, *fused, dtype, products, size = text.split("|")
+        before, after = (tuple(filter(None, names.split(";"))) for names in fused)
+        return cls(shapes, algorithm, before, after, dtype, int(products), int(size))
+
+
+def shapes_text(inputs: Sequence[Sequence[int]], results: Sequence[Sequence[int]]) -> str:
+    def text(shapes: Sequence[Sequence[int]]) -> str:
+        return ", ".join("x".join(map(str, shape)) or "scalar" for shape in shapes)
+
+    return " -> ".join(filter(None, (text(inputs), text(results))))
 
 
 class Kernel(Protocol):
@@ -207,13 +226,26 @@ def _arrays(ctx: Any) -> tuple[Shape, ...]:
 
 def _lower(ctx: Any, *operands: Any, operation: Operation, depth: int) -> Any:
     declines = refusal(operation, _arrays(ctx), depth, choice.program_refusal(ctx))
-    lower = mlir.lower_fun(_on_xla) if declines else _lower_kernel
-    return lower(ctx, *operands, operation=operation, depth=depth)
+    if declines:
+        return mlir.lower_fun(_on_xla)(ctx, *operands, operation=operation, depth=depth)
+    layer = None if depth else operation.as_layer(*_arrays(ctx))
+    description = layer.describe() if layer else Description()
+    return _custom_call(ctx, operands, operation, depth, description)
 
 
-def _lower_kernel(ctx: Any, *operands: Any, operation: Kernel, depth: int) -> Any:
+def _lower_chosen(ctx: Any, *operands: Any, operation: Chosen, depth: int) -> Any:
+    return _custom_call(ctx, operands, operation, depth, operation.describe())
+
+
+def _custom_call(
+    ctx: Any, operands: Sequence[Any], operation: Kernel, depth: int, description: Description
+) -> Any:
     arrays, like = _arrays(ctx), functools.partial(_like, ctx.avals_out[0])
     call = launch.prepare(operation, arrays, depth, len(operands))
+    shapes = shapes_text([a.shape for a in ctx.avals_in[:2]], [ctx.avals_out[0].shape])
+    size = sum(array.size * array.dtype.itemsize for array in arrays)
+    # Only `profile` reads this.
+    text = description._replace(shapes=description.shapes or shapes, bytes=size).as_text()
     inputs = [*zip(ctx.avals_in, operands, strict=True)]
     if call.parameters:
         block = np.frombuffer(call.parameters, np.uint8)
@@ -223,7 +255,9 @@ def _lower_kernel(ctx: Any, *operands: Any, operation: Kernel, depth: int) -> An
     avals, operands = zip(*inputs, strict=True)
     buffers = [like([size], np.uint8) for size in call.scratch_bytes]
     extended = ctx.replace(avals_in=avals, avals_out=[*ctx.avals_out, *buffers])
-    results = jax.ffi.ffi_lowering(entry.NAME)(extended, *operands, **call.attributes)
+    results = jax.ffi.ffi_lowering(entry.NAME)(
+        extended, *operands, **call.attributes, description=text
+    )
     return list(results)[: len(ctx.avals_out)]
 
 
@@ -281,5 +315,5 @@ def _chosen(label: str) -> Primitive:
     primitive.multiple_results = True
     primitive.def_impl(functools.partial(_evaluate, primitive))
     primitive.def_abstract_eval(_results)
-    mlir.register_lowering(primitive, _lower_kernel)
+    mlir.register_lowering(primitive, _lower_chosen)
     return primitive

@@ -12,6 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkernels._src.graph import meshes
 from jaxkernels._src.native import choice, refs, target, values
 from jaxkernels._src.native.control import ceil_div
 from jaxkernels._src.native.ir import F32, I8, I16, I32
@@ -113,7 +114,7 @@ def refusal(precision: Any, *arrays: Any) -> str | None:
     for array in arrays:
         if str(array.dtype) not in ("float32", "bfloat16", "float16"):
             return f"the kernels have no {array.dtype}"
-        if array.sharding.mesh.explicit_axes:
+        if meshes.is_explicitly_sharded(array):
             return "its arrays are on a mesh with explicit axes"
     dtypes = {array.dtype for array in arrays[:2]}
     if reason := precision_refusal(precision, dtypes.pop() if len(dtypes) == 1 else None):

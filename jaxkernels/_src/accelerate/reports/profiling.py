@@ -1,0 +1,213 @@
+"""The table that says where the time of a call goes."""
+
+import functools
+import pathlib
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkernels._src.accelerate import prepared
+from jaxkernels._src.accelerate.reports import calls, hlo, timeline
+from jaxkernels._src.accelerate.reports.tables import Column, Table
+from jaxkernels._src.graph import editing
+from jaxkernels._src.native import choice
+
+_SPAN = "jaxkernels.profile"
+# The first call under the profiler is slow, so there are at least three.
+_LEAST_CALLS, _MOST_CALLS, _SECONDS = 3, 10, 0.5
+_JITTED = type(jax.jit(abs))
+_COLUMNS = (
+    Column("scope"),
+    Column("operation"),
+    Column("shapes", is_detail=True),
+    Column("runs on"),
+    *(Column(title, is_number=True) for title in ("ms", "share", "rate")),
+)
+
+
+class Row(NamedTuple):
+    scope: str
+    operation: str
+    shapes: str
+    # `"native"` or `"XLA"`.
+    runner: str
+    milliseconds: float
+    # Of the time of all rows, from 0 to 1.
+    share: float
+    # Over all of its `runs`, and 0 if not known. A multiplication counts as two flops.
+    flops: int
+    bytes: int
+    runs: int
+    # Its name in the compiled program's text, and in XProf.
+    instruction: str
+
+    @property
+    def rate(self) -> str:
+        amount, unit = (self.flops, "GFLOP/s") if self.flops else (self.bytes, "GB/s")
+        if not (amount and self.milliseconds):
+            return ""
+        return f"{amount / self.milliseconds / 1e6:.1f} {unit}"
+
+
+class Profile(Table[Row]):
+    # The time of the whole call, which includes Python's and XLA's dispatch.
+    milliseconds: float
+
+
+class _Executable(NamedTuple):
+    text: str
+    # Makes a call that may be run once, and that leaves the user's arrays as they are.
+    next_call: Callable[[], Callable[[], Any]]
+
+
+def _executable(function: Any, compiled: Any, args: Any, kwargs: Any) -> _Executable:
+    is_donated = any(info.donated for info in jax.tree.leaves(compiled.args_info))
+
+    def own(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Ref):
+            return jax.new_ref(leaf[...])
+        if isinstance(leaf, np.ndarray):
+            return jnp.array(leaf)
+        return leaf.copy() if is_donated and isinstance(leaf, jax.Array) else leaf
+
+    def next_call() -> Callable[[], Any]:
+        positional, named = jax.block_until_ready(jax.tree.map(own, (args, kwargs)))
+        return functools.partial(function, *positional, **named)
+
+    return _Executable(compiled.as_text(), next_call)
+
+
+def _compile(fun: Any, args: Any, kwargs: Any) -> _Executable:
+    """Where `fun` has a compiled program of its own, that one."""
+    if isinstance(fun, jax.stages.Compiled):
+        return _executable(fun, fun, args, kwargs)
+    if isinstance(fun, prepared.Prepared):
+        program, arrays = fun.program(*args, **kwargs)
+        if program.can_pack:
+            program(arrays, is_transformed=False)
+        if isinstance(folded := program.folded, functools.partial):
+            fun, args, kwargs = folded.func, (*folded.args, *arrays), {}
+    if isinstance(fun, _JITTED):
+        traced = fun.trace(*args, **kwargs)
+        # A function with effects may write to references in its closure, which tracing reveals.
+        if not traced.jaxpr.effects:
+            return _executable(fun, traced.lower().compile(), args, kwargs)
+    jaxpr, arrays = calls.trace(fun, args, kwargs)
+    jitted = jax.jit(lambda *arrays: editing.evaluate(jaxpr, *arrays))
+    return _executable(jitted, jitted.lower(*arrays).compile(), arrays, {})
+
+
+def _trace(executable: _Executable) -> list[timeline.Event]:
+    """The events of some calls, each of which lies in a `_SPAN`."""
+    jax.block_until_ready(executable.next_call()())
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level, options.enable_hlo_proto = 0, False
+    with tempfile.TemporaryDirectory() as directory:
+        with jax.profiler.trace(directory, profiler_options=options):
+            deadline = time.perf_counter() + _SECONDS
+            for count in range(1, _MOST_CALLS + 1):
+                call = executable.next_call()
+                with jax.profiler.TraceAnnotation(_SPAN):
+                    results = jax.block_until_ready(call())
+                del results
+                if count >= _LEAST_CALLS and time.perf_counter() > deadline:
+                    break
+        (path,) = pathlib.Path(directory).rglob("*.xplane.pb")
+        data = jax.profiler.ProfileData.from_serialized_xspace(path.read_bytes())
+    events = (event for plane in data.planes for line in plane.lines for event in line.events)
+    return [timeline.Event(event.name, event.start_ns, event.end_ns) for event in events]
+
+
+def _rows(module: hlo.Module, times: dict[str, timeline.Time]) -> list[Row]:
+    rows, total = [], sum(own.duration for own in times.values()) or 1
+    for name, (nanoseconds, runs) in times.items():
+        scope, work = (
+            module.scope(module.instructions[name]),
+            module.work(module.instructions[name]),
+        )
+        is_unnamed = scope.is_resize and not work.operation.startswith("resize")
+        operation = "resize: " * is_unnamed + work.operation
+        what = scope.name, operation, work.shapes, "native" if work.is_native else "XLA"
+        amounts = 2 * work.products * runs, int(work.bytes * runs)
+        rows.append(Row(*what, nanoseconds / 1e6, nanoseconds / total, *amounts, runs, name))
+    return sorted(rows, key=lambda row: -row.milliseconds)
+
+
+def _table(rows: Sequence[Row], milliseconds: float) -> Profile:
+    def cells(row: Row) -> list[str]:
+        operation = row.operation + f" ({row.runs} runs)" * (row.runs > 1)
+        numbers = f"{row.milliseconds:.3f}", f"{row.share:.1%}", row.rate
+        return [row.scope, operation, row.shapes, row.runner, *numbers]
+
+    def total(runner: str) -> str:
+        own = [row for row in rows if row.runner == runner]
+        return (
+            f"{runner} {sum(r.milliseconds for r in own):.3f} ms ({sum(r.share for r in own):.0%})"
+        )
+
+    summary = f"{total('native')}, {total('XLA')}, in a call of {milliseconds:.3f} ms"
+    table = Profile.of(rows, _COLUMNS, [*map(cells, rows)], summary)
+    table.milliseconds = milliseconds
+    return table
+
+
+def profile(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
+    """Runs a function under JAX's profiler, and says where the time of a call goes.
+
+    The function is profiled as given: it is not accelerated, but it is jitted if it is not yet. It
+    runs on the CPU up to a dozen times, and the table is that of the fastest call. Arguments are
+    not donated, and NNX objects, Keras variables and references keep their values.
+
+    Args:
+      fun: a plain, jitted, compiled, accelerated, prepared or quantized function.
+      args: its arguments.
+      kwargs: its keyword arguments.
+
+    Returns:
+      Text to print, with a row for each kernel and each piece of XLA's work, slowest first: its
+      named scope, shapes, who runs it, milliseconds, share and rate. Work that overlaps shares its
+      time. The last line has the totals of `native` and `XLA`. The attribute `rows` has the same
+      as named tuples, and `milliseconds` the time of the call.
+
+    Examples:
+      >>> import jax
+      >>> import jax.numpy as jnp
+      >>> import jaxkernels as jk
+      >>> def layer(x):
+      ...     with jax.named_scope("square"):
+      ...         return x @ x
+      >>> slowest = jk.profile(layer, jnp.ones((256, 256))).rows[0]
+      >>> slowest.scope, slowest.operation, slowest.runner
+      ('square', 'matrix product', 'XLA')
+    """
+    calls.check_callable("profile", fun)
+    leaves = calls.leaves(fun, args, kwargs)
+    if any(isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer) for leaf in leaves):
+        raise TypeError(
+            "profile runs the function, so it needs arrays with values, outside any `jit` or "
+            "`grad`. `explain` takes shapes alone"
+        )
+    if (platform := choice.platform_of(leaves)) != "cpu":
+        raise ValueError(
+            f"profile reads the trace of a CPU, but this call is for {platform}: use "
+            "`jax.profiler.trace` and XProf"
+        )
+    executable = _compile(fun, args, kwargs)
+    events, module = _trace(executable), hlo.Module(executable.text)
+    spans = sorted((event for event in events if event.name == _SPAN), key=lambda e: e.start)
+    # The event that ends an instruction may come after the call has returned.
+    span, limit = min(
+        zip(spans, [*(s.start for s in spans[1:]), float("inf")], strict=True),
+        key=lambda pair: pair[0].end - pair[0].start,
+    )
+    inside = [
+        timeline.Event(name, min(start, span.end), min(end, span.end))
+        for name, start, end in events
+        if span.start <= start < (limit if name.startswith(timeline.END) else span.end)
+    ]
+    return _table(_rows(module, timeline.times(module, inside)), (span.end - span.start) / 1e6)
