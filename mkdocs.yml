@@ -1,10 +1,10 @@
-# `./run docs` builds the site. Paths start at the repository's root: see docs/site_files.py.
+# Zensical's settings, for `./run docs`. Pages are named from the repository's root: see
+# docs/site_files.py.
 site_name: jaxkernels
 site_description: Fast, exact vision operators for JAX.
 strict: true
 use_directory_urls: false  # So that the built pages open without a server.
-hooks: [docs/site_files.py]
-watch: [jaxkernels, README.md, CHANGELOG.md, WORKSPACE-notes.md]
+docs_dir: build/pages
 
 nav:
   - Home: README.md
@@ -45,13 +45,10 @@ nav:
   - Contributing: WORKSPACE-notes.md
 
 validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
+  invalid_links: true
+  invalid_link_anchors: true
 
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections, toc.follow]
 extra_css: [docs/site.css]

@@ -1,7 +1,8 @@
 """How long a new process takes to answer, beside plain JAX: `python -m benchmarks.startup`.
 
-Every figure comes from a process of its own. A first answer counts all imports, but not the making
-of random weights. Inference is `jk.prepare`, and training is a jitted `jk.accelerate`.
+Every figure comes from a process of its own. A first answer counts the import of jaxkernels. It
+does not count that of JAX, which would hide the difference, or the making of random weights.
+Inference is `jk.prepare`, and training is a jitted `jk.accelerate`.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-# JAX and jaxkernels are imported inside functions, since importing them is part of what is timed.
+# JAX and jaxkernels are imported inside functions, so that each process imports them itself.
 
 SMALL = "13 layers"
 _SMALL_WIDTHS = (32, 32, 64, 64, 64, 128, 128, 128, 128, 256, 256, 256, 256)
@@ -72,13 +73,13 @@ def _count_kernels() -> mock.Mock:
 
 def first_answers(name: str, train: bool, ours: bool, resized: bool) -> tuple[float, int, float]:
     """Seconds to the first answer, the kernels compiled for it, and seconds at a new size."""
-    start = time.perf_counter()
     import jax
     import numpy as np
 
+    jax.devices()
+    start = time.perf_counter()
     if ours:
         import jaxkernels as jk
-    jax.devices()
     importing = time.perf_counter() - start
 
     from benchmarks.networks import workloads
@@ -112,7 +113,7 @@ def photos(resize: str, dtype: str, count: int) -> tuple[float, int]:
 
     functions: dict[str, Callable[..., Any]] = {
         "trivial": jax.jit(lambda x: x + 1),
-        "pillow": lambda x: jk.compat.pillow.resize(x, (224, 224)),
+        "pillow": functools.partial(jk.compat.pillow.resize, size=(224, 224)),
         "interpolate": lambda x: jk.interpolate(x, (224, 224), method="linear", antialias=True),
     }
     jax.devices()

@@ -1,15 +1,17 @@
-"""An MkDocs hook that lays the site out as the repository is, so that one link serves both.
+"""Builds or serves the site with Zensical: `python -m docs.site_files build|serve [its options]`.
 
-The README is the home page. The site also gets each page of docs/, and any file that they link to.
+The pages are first copied to build/pages, laid out as the repository is, so that one link serves
+both. They are the README, which is the home page, each page of docs/, and any file they link to.
 """
 
 import pathlib
 import re
-
-from mkdocs.config.defaults import MkDocsConfig
-from mkdocs.structure.files import File, Files
+import shutil
+import subprocess
+import sys
 
 _ROOT = pathlib.Path(__file__).resolve().parents[1]
+_PAGES = _ROOT / "build/pages"
 _LINK_TARGET = re.compile(r"\]\(([^)#\s]+)")
 
 
@@ -23,10 +25,40 @@ def _with_linked_files(paths: list[pathlib.Path]) -> list[pathlib.Path]:
     return paths
 
 
-def on_files(files: Files, config: MkDocsConfig) -> Files:
-    site = Files([file for file in files if file.src_dir != config.docs_dir])  # The theme's.
+def _files() -> list[pathlib.Path]:
     roots = [_ROOT / name for name in ("README.md", "docs/site.css")]
-    for path in _with_linked_files([*roots, *sorted(_ROOT.glob("docs/**/*.md"))]):
-        name = path.relative_to(_ROOT).as_posix()
-        site.append(File(name, str(_ROOT), config.site_dir, config.use_directory_urls))
-    return site
+    return _with_linked_files([*roots, *sorted(_ROOT.glob("docs/**/*.md"))])
+
+
+def _check_navigation() -> None:
+    """Zensical does not notice a page that is missing on either side."""
+    settings = (_ROOT / "mkdocs.yml").read_text(encoding="utf-8")
+    listed = set(re.findall(r"^ *- (?:.*: )?(\S+\.md)$", settings, re.MULTILINE))
+    pages = {path.relative_to(_ROOT).as_posix() for path in _files() if path.suffix == ".md"}
+    if listed != pages:
+        sys.exit(f"The nav of mkdocs.yml and the pages differ in: {sorted(listed ^ pages)}")
+
+
+def _copy_changed_files() -> None:
+    for path in _files():
+        copy = _PAGES / path.relative_to(_ROOT)
+        if not copy.exists() or copy.read_bytes() != path.read_bytes():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
+
+
+def main(arguments: list[str]) -> int:
+    _check_navigation()
+    shutil.rmtree(_PAGES, ignore_errors=True)
+    _copy_changed_files()
+    command = [sys.executable, "-m", "zensical", *(arguments or ["build", "--clean", "--strict"])]
+    with subprocess.Popen(command, cwd=_ROOT) as zensical:
+        while True:
+            try:
+                return zensical.wait(timeout=1)
+            except subprocess.TimeoutExpired:
+                _copy_changed_files()  # So that `serve` shows an edit.
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

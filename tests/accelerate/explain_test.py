@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import native_support
 import numpy as np
 import support
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 from jax import lax
 
 import jaxkernels as jk
@@ -19,10 +19,10 @@ def conv(x, weight):
     return lax.conv_general_dilated(x, weight, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
 
 
-def _on_explicit_mesh(count):
+def _on_explicit_mesh(count, axis="batch"):
     devices = np.array(jax.devices()[:count])
     mesh = jax.sharding.Mesh(devices, ("batch",), axis_types=(jax.sharding.AxisType.Explicit,))
-    return mesh, jax.device_put(_X, jax.NamedSharding(mesh, jax.P("batch")))
+    return mesh, jax.device_put(_X, jax.NamedSharding(mesh, jax.P(axis)))
 
 
 class ExplainTest(support.TestCase):
@@ -87,7 +87,8 @@ class ExplainTest(support.TestCase):
         self.assertNotEmpty(native_support.kernels_of(mapped, _X[:, None], _W))
         self.assertStartsWith(jk.explain(mapped, _X[:, None], _W).rows[0].kernel, "native")
 
-    def test_a_mesh_of_one_device_is_no_reason(self):
+    @parameterized.parameters([(None,)])
+    def test_a_mesh_of_one_device_is_no_reason(self, axis):
         def model(x, weight):
             x = jax.nn.relu(conv(x, weight)) + x
             x = lax.fori_loop(0, 2, lambda _, x: conv(x, weight), x)
@@ -97,13 +98,13 @@ class ExplainTest(support.TestCase):
         def gradient(x, weight):
             return jax.grad(lambda x: (model(x, weight) ** 2).sum())(x)
 
-        mesh, x = _on_explicit_mesh(1)
+        mesh, x = _on_explicit_mesh(1, axis)
         for function in (model, gradient):
             expected = jax.jit(function)(_X, _W)
             with jax.set_mesh(mesh):
                 self.assertStartsWith(jk.explain(function, x, _W).rows[0].kernel, "native")
                 result = jax.jit(jk.accelerate(function))(x, _W)
-                self.assertEqual(jax.typeof(result).sharding.spec[0], "batch")
+                self.assertEqual(jax.typeof(result).sharding.spec[0], axis)
             support.assert_close(result, expected)
 
     def test_a_long_model_fits_a_terminal_and_a_notebook(self):

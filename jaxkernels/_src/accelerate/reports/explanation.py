@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jaxkernels._src.accelerate import loops, prepared, rewrite
 from jaxkernels._src.accelerate.reports import calls, scopes
 from jaxkernels._src.accelerate.reports.tables import Column, Table
 from jaxkernels._src.accelerate.rules.match import Context
-from jaxkernels._src.expr import products, reading
 from jaxkernels._src.graph import editing, flattening, meshes
 from jaxkernels._src.graph.equations import type_of
 from jaxkernels._src.native import choice, primitive
@@ -72,12 +71,34 @@ def _of_kernel(stack: str, eqn: JaxprEqn, kernel: primitive.Chosen, algorithm: s
     return row._replace(shapes=found.shapes or row.shapes, dtype=found.dtype or row.dtype)
 
 
+def _attention(jaxpr: Jaxpr) -> set[int]:
+    """By their `id`, the pairs of products with an exponential on the way from one to the other."""
+    found: set[int] = set()
+    # For each value, the products that it comes from, and whether through an exponential.
+    sources: dict[Var, set[tuple[int, bool]]] = {}
+    for eqn in jaxpr.eqns:
+        own = {source for v in editing.variables(eqn.invars) for source in sources.get(v, ())}
+        if eqn.primitive.name == "dot_general":
+            if scores := {product for product, is_raised in own if is_raised}:
+                found |= {*scores, id(eqn)}
+            own = {(id(eqn), False)} if _is_batched(eqn) else set()
+        elif eqn.primitive.name == "exp":
+            own = {(product, True) for product, _ in own}
+        sources |= dict.fromkeys(eqn.outvars, own)
+    return found
+
+
+def _is_batched(eqn: JaxprEqn) -> bool:
+    _, (batch, _) = eqn.params["dimension_numbers"]
+    return bool(batch)
+
+
 def _name(eqn: JaxprEqn, stack: str, attention: set[int]) -> str | None:
     """That of a layer that XLA runs. `None` if `eqn` is no layer."""
     name = eqn.primitive.name
     if name == "dot_general":
-        _, (batch, _) = eqn.params["dimension_numbers"]
-        return ("attention" if id(eqn) in attention else "matrix product") if batch else "dense"
+        plain = "matrix product" if _is_batched(eqn) else "dense"
+        return "attention" if id(eqn) in attention else plain
     return "resize" if name == "gather" and scopes.read(stack).is_resize else _NAMES.get(name)
 
 
@@ -97,7 +118,7 @@ def _is_accelerated(jaxpr: Jaxpr) -> bool:
 def _rows(jaxpr: Jaxpr, refusal: str | None, outer: str = "") -> Iterator[Row]:
     """Those of a flat `jaxpr`. It has been rewritten, unless `refusal` says why it cannot be."""
     context = rewrite.context_of(jaxpr)
-    attention = products.find(context.graph, 0, reading.is_elementwise).equations
+    attention = _attention(jaxpr) | context.scores.equations
     for eqn in jaxpr.eqns:
         name, kernel = eqn.primitive.name, primitive.chosen(eqn)
         stack = "/".join(filter(None, (outer, str(eqn.source_info.name_stack))))
@@ -149,9 +170,8 @@ def _table(rows: Sequence[Row]) -> Table[Row]:
     is_refused = all(row.kernel == "XLA" for row in rows)
     has_one_reason = is_refused and len(reasons) == 1
     if is_refused:
-        summary = (
-            f"Nothing is accelerated: {min(reasons) if has_one_reason else 'each row says why'}"
-        )
+        reason = min(reasons) if has_one_reason else "each row says why"
+        summary = f"Nothing is accelerated: {reason}"
     cells = [
         [r.scope, r.operation, r.shapes, r.dtype, r.kernel, "" if has_one_reason else r.note]
         for r in rows
@@ -192,7 +212,7 @@ def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
             return _table([*_rows(program.on_kernels(), None)])
     jaxpr, _ = calls.trace(fun, args, kwargs, rewrite.rewrite)
     types = (t for t in map(type_of, jaxpr.invars) if isinstance(t, jax.core.ShapedArray))
-    if refusal in (None, choice.SHARDED) and any(map(meshes.is_explicitly_sharded, types)):
+    if refusal in (None, choice.SHARDED) and any(map(meshes.spans_devices, types)):
         refusal = _EXPLICIT
     refusal = _PARTITIONED if refusal == choice.SHARDED else refusal
     flat = flattening.flattened(jaxpr) if refusal else rewrite.rewrite(jaxpr)

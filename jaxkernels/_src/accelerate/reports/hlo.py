@@ -24,7 +24,7 @@ _MOVES = "broadcast", "reshape", "copy", "iota", "slice", "convert"
 _REDUCING = "reduce", "reduce-window", "select-and-scatter", "scatter", "gather", "sort"
 # These touch only a part of their arrays, so sizes say nothing of the bytes that they move.
 _PARTIAL = {"dynamic-slice", "dynamic-update-slice", "gather", "scatter", "slice", *CONTROL_FLOW}
-_NAMED_OPERATIONS = 4
+_LABELS = 4
 
 
 class Array(NamedTuple):
@@ -169,8 +169,6 @@ class Module:
                 largest = sorted(inputs, key=lambda array: -array.bytes)[:2]
                 shown = self._inputs(parts[0]) if products else [a for a in inputs if a in largest]
                 shapes = shapes_text([a.shape for a in shown[:2]], [a.shape for a in results[:1]])
-        operation = ", ".join(labels[:_NAMED_OPERATIONS]) + ", .." * (
-            len(labels) > _NAMED_OPERATIONS
-        )
+        operation = ", ".join(labels[:_LABELS]) + ", .." * (len(labels) > _LABELS)
         is_native = own.find(r'custom_call_target="(.*?)"').startswith("jaxkernels")
         return Work(operation, shapes, is_native, products, moved)

@@ -98,7 +98,8 @@ def _compile(fun: Any, args: Any, kwargs: Any) -> _Executable:
         if not traced.jaxpr.effects:
             return _executable(fun, traced.lower().compile(), args, kwargs)
     jaxpr, arrays = calls.trace(fun, args, kwargs)
-    jitted = jax.jit(lambda *arrays: editing.evaluate(jaxpr, *arrays))
+    # A function that only writes to references needs a result to wait for.
+    jitted = jax.jit(lambda *arrays: editing.evaluate(jaxpr, *arrays) or 0)
     return _executable(jitted, jitted.lower(*arrays).compile(), arrays, {})
 
 
@@ -126,10 +127,8 @@ def _trace(executable: _Executable) -> list[timeline.Event]:
 def _rows(module: hlo.Module, times: dict[str, timeline.Time]) -> list[Row]:
     rows, total = [], sum(own.duration for own in times.values()) or 1
     for name, (nanoseconds, runs) in times.items():
-        scope, work = (
-            module.scope(module.instructions[name]),
-            module.work(module.instructions[name]),
-        )
+        instruction = module.instructions[name]
+        scope, work = module.scope(instruction), module.work(instruction)
         is_unnamed = scope.is_resize and not work.operation.startswith("resize")
         operation = "resize: " * is_unnamed + work.operation
         what = scope.name, operation, work.shapes, "native" if work.is_native else "XLA"
@@ -146,9 +145,8 @@ def _table(rows: Sequence[Row], milliseconds: float) -> Profile:
 
     def total(runner: str) -> str:
         own = [row for row in rows if row.runner == runner]
-        return (
-            f"{runner} {sum(r.milliseconds for r in own):.3f} ms ({sum(r.share for r in own):.0%})"
-        )
+        spent, share = sum(row.milliseconds for row in own), sum(row.share for row in own)
+        return f"{runner} {spent:.3f} ms ({share:.0%})"
 
     summary = f"{total('native')}, {total('XLA')}, in a call of {milliseconds:.3f} ms"
     table = Profile.of(rows, _COLUMNS, [*map(cells, rows)], summary)

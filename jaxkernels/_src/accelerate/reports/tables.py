@@ -40,8 +40,9 @@ def _lines(columns: Sequence[Column], cells: Sequence[Sequence[str]]) -> list[st
             for i, width in widths.items()
         )
         lines.append(_GAP.join(padded).rstrip())
-        rest = "; ".join(row[i] for i in details if row[i])
-        lines += textwrap.wrap(rest, _WIDTH, initial_indent=_INDENT, subsequent_indent=_INDENT)
+        rest, room = [row[i] for i in details if row[i]], _WIDTH - len(_INDENT)
+        for text in [_GAP.join(rest)] if len(_GAP.join(rest)) <= room else rest:
+            lines += [_INDENT + line for line in textwrap.wrap(text, room)]
     return lines
 
 
