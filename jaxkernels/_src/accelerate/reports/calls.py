@@ -47,7 +47,7 @@ def trace(
     shapes = {i: leaf for i, leaf in enumerate(given) if isinstance(leaf, jax.ShapeDtypeStruct)}
 
     def call(arrays: dict[int, Any]) -> Any:
-        copies = tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(given))
+        copies = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(given)])
         keras = libraries.keras().Scope() if libraries.has_keras() else contextlib.nullcontext()
         with keras as scope:
             result = copies[0](*copies[1], **copies[2])

@@ -75,7 +75,7 @@ class Table(str, Generic[_Row]):
         summary: str,
     ) -> Self:
         lines = _lines(columns, cells) if cells else []
-        table = cls("\n".join([*lines, summary] if summary else lines))
+        table: Self = cls("\n".join([*lines, summary] if summary else lines))
         table.rows, table.summary = rows, summary
         table._markup = (_html(columns, cells) if cells else "") + f"<p>{html.escape(summary)}</p>"
         return table
