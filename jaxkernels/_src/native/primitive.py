@@ -43,13 +43,17 @@ class Description(NamedTuple):
 
     def as_text(self) -> str:
         """For an attribute of the custom call, so without quotes, which XLA would escape."""
-        return "|".join(";".join(x) if isinstance(x, tuple) else str(x) for x in self)
+        # A search of the program for a tensor's shape should not find it here.
+        fields = self._replace(shapes=self.shapes.replace("x", "*"))
+        return "|".join(";".join(x) if isinstance(x, tuple) else str(x) for x in fields)
 
     @classmethod
     def from_text(cls, text: str) -> "Description":
         shapes, algorithm, *fused, dtype, products, size = text.split("|")
         before, after = (tuple(filter(None, names.split(";"))) for names in fused)
-        return cls(shapes, algorithm, before, after, dtype, int(products), int(size))
+        return cls(
+            shapes.replace("*", "x"), algorithm, before, after, dtype, int(products), int(size)
+        )
 
 
 def shapes_text(inputs: Sequence[Sequence[int]], results: Sequence[Sequence[int]]) -> str:
