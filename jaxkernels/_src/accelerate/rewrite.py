@@ -9,7 +9,7 @@ from jaxkernels._src.accelerate import folding, loops, precision
 from jaxkernels._src.accelerate.rules import convolutions, padding, pools, products, separable
 from jaxkernels._src.accelerate.rules.match import Context, Match
 from jaxkernels._src.expr import epilogues, fusing, prologues, reading, sweeps
-from jaxkernels._src.graph import building, editing, flattening, simplifying
+from jaxkernels._src.graph import building, editing, flattening, meshes, simplifying
 from jaxkernels._src.graph.building import Replacement
 from jaxkernels._src.graph.equations import Atom, kind
 from jaxkernels._src.graph.indexed import Graph
@@ -52,7 +52,7 @@ def rewrite(
     `copied_bytes` of the room for packed weights are spent already. With `may_round`, float32
     layers may multiply in bfloat16.
     """
-    flat = building.rewritten(flattening.flattened(jaxpr), simplifying.as_move)
+    flat = building.rewritten(meshes.unsharded(flattening.flattened(jaxpr)), simplifying.as_move)
     flat = simplifying.with_late_broadcasts(flat, reading.is_elementwise)
     context = context_of(simplifying.shared(flat), arguments)
     flat = precision.narrowed(
