@@ -5,7 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxkernels._src.accelerate import folding, loops
-from jaxkernels._src.accelerate.rules import convolutions, padding, pools, products, separable
+from jaxkernels._src.accelerate.rules import (
+    convolutions,
+    padding,
+    pools,
+    products,
+    resizes,
+    separable,
+)
 from jaxkernels._src.accelerate.rules.match import Context, Match
 from jaxkernels._src.expr import epilogues, fusing, prologues, sweeps
 from jaxkernels._src.graph import building, editing, flattening, simplifying
@@ -44,7 +51,8 @@ def rewrite(jaxpr: Jaxpr, arguments: Sequence[Var] | None = None, copied_bytes: 
     `copied_bytes` of the room for packed weights are spent already.
     """
     flat = building.rewritten(flattening.flattened(jaxpr), simplifying.as_broadcast)
-    context = context_of(simplifying.shared(flat), arguments)
+    flat = resizes.taken(context_of(simplifying.shared(flat), arguments))
+    context = context_of(flat, arguments)
 
     def change(eqn: JaxprEqn) -> object:
         has_layers = flattening.is_layer(eqn) and eqn.primitive.name != "shard_map"

@@ -28,6 +28,7 @@ _REQUIRED = {
         "custom_vjp_call": "bwd call_jaxpr fwd_jaxpr_thunk num_consts out_trees symbolic_zeros",
         "deferred": "jaxpr rewrite",
         "dot_general": "dimension_numbers precision preferred_element_type",
+        "gather": "dimension_numbers fill_value indices_are_sorted mode slice_sizes unique_indices",
         "integer_pow": "y",
         "iota": "dimension dtype shape",
         "jit": "compiler_options_kvs ctx_mesh donated_invars in_layouts in_shardings inline jaxpr "
@@ -42,6 +43,8 @@ _REQUIRED = {
         "rev squeeze": "dimensions",
         "round": "rounding_method",
         "scan": "jaxpr length reverse unroll",
+        "scatter-add": "dimension_numbers indices_are_sorted mode unique_indices update_consts "
+        "update_jaxpr",
         "select_and_scatter_add": f"{_WINDOW} select_prim",
         "slice": "limit_indices start_indices strides",
         "split": "axis sizes",

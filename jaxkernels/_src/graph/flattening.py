@@ -25,7 +25,10 @@ _CALLS = {
 }
 # These return their argument, once no transformation is left to tell the difference.
 _IDENTITIES = ("copy", "stop_gradient", "name")
-_LAYERS = ("conv_general_dilated", "dot_general", "reduce_", "select_and_scatter", "native")
+_LAYERS = (
+    *("conv_general_dilated", "dot_general", "reduce_", "select_and_scatter", "native"),
+    *("gather", "scatter-add"),
+)
 _READERS = (
     *("conv_general_dilated", "dot_general", "reduce_window", "select_and_scatter", "native"),
     *("fft", "optimization_barrier", "scatter", "sort", "top_k"),

@@ -63,6 +63,10 @@ class Taps:
         index[rows, slots], weight[rows, slots] = columns, values[values != 0]
         return cls.from_slots(size, index, weight)
 
+    @classmethod
+    def identity(cls, size: int) -> Self:
+        return cls.from_slots(size, np.arange(size)[:, None], np.ones((size, 1)))
+
     @property
     def out(self) -> int:
         return len(self.index)

@@ -8,44 +8,32 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxkernels._src import arguments
-from jaxkernels._src.accelerate.rules import match
+from jaxkernels._src.accelerate.rules import images, match
 from jaxkernels._src.accelerate.rules.match import Context, Match
 from jaxkernels._src.graph.building import Replacement
-from jaxkernels._src.graph.equations import type_of
+from jaxkernels._src.graph.equations import Atom, type_of
 from jaxkernels._src.native import primitive
 from jaxkernels._src.native.dot import instructions
 from jaxkernels._src.ops.pool import api, tables
 from jaxkernels._src.ops.pool.native import scatter
-from jaxkernels._src.taps.native import limits
+from jaxkernels._src.ops.pool.spec import PoolSpec
+from jaxkernels._src.taps.native import layer, limits
 from jaxkernels._src.windows import Sliding
 
-_FEW_ELEMENTS = 1 << 12
-# With fewer channels, a channels-first image is better left as it is.
-_MANY_CHANNELS = 8
+# Sums of bytes are taken in float32, which holds those of so many exactly.
+_MAX_SUMMED_BYTES = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
 class _Pool:
-    """A window that slides along neighbouring axes, from `first` on."""
+    """A window that slides along neighbouring axes."""
 
-    first: int
+    spatial: images.Spatial
     axes: tuple[Sliding, ...]
-    # Whether the axis ahead of them is moved behind them, where the convolutions have it.
-    moves_channels: bool
-
-    def apply(self, function: Callable[..., jax.Array], *images: jax.Array) -> jax.Array:
-        """`function` of `images` as `(N, *spatial, C)`, with its result in their form again."""
-        first, rank = self.first - self.moves_channels, len(self.axes)
-        if self.moves_channels:
-            images = tuple(jnp.moveaxis(image, first, -1) for image in images)
-        before, after = images[0].shape[:first], images[0].shape[first + rank :]
-        shapes = [(math.prod(before), *i.shape[first:][:rank], math.prod(after)) for i in images]
-        y = function(*map(jnp.reshape, images, shapes))
-        y = y.reshape(*before, *y.shape[1:-1], *after)
-        return jnp.moveaxis(y, -1, first) if self.moves_channels else y
 
     def run(self, function: Callable[..., jax.Array], x: jax.Array) -> jax.Array:
         return function(
@@ -78,32 +66,49 @@ def _pool(eqn: JaxprEqn, axes: Sequence[Sliding], context: Context) -> _Pool | s
     sizes = [math.prod(getattr(a, side) for a in axes) for side in ("size", "out")]
     if max(sizes) > arguments.MAX_IMAGE_ELEMENTS:
         return "it has more than 2**31 - 1 elements"
-    reason = limits.refusal(x, [(a.size, a.out, a.kernel) for a in own])
-    if reason := reason or match.refusal(eqn, is_tiny=sum(sizes) <= _FEW_ELEMENTS):
+    reason = limits.table_refusal((a.size, a.out, a.kernel) for a in own)
+    if reason := reason or match.refusal(eqn, is_tiny=sum(sizes) <= images.FEW_ELEMENTS):
         return reason
-    is_first = active[0] > 0 and active[-1] == len(axes) - 1
-    moves = is_first and context.has_convolution and axes[active[0] - 1].size >= _MANY_CHANNELS
-    return _Pool(active[0], own, moves)
+    return _Pool(images.Spatial.of(x.shape, active, context), own)
 
 
 def _type_refusal(eqn: JaxprEqn) -> str | None:
-    return instructions.refusal(None, *map(type_of, (*eqn.invars, *eqn.outvars)))
+    types = [*map(type_of, (*eqn.invars, *eqn.outvars))]
+    return instructions.refusal(None, *types) or limits.refusal(types[0])
 
 
 _sum = functools.partial(api.avg_pool, divisor=1)
 
 
+def _of_bytes(eqn: JaxprEqn, image: Atom, context: Context, *, is_sum: bool) -> Match:
+    result = type_of(eqn.outvars[0])
+    pool = _pool(eqn, _axes(eqn, type_of(image), result), context)
+    if isinstance(pool, str):
+        return pool
+    if is_sum and math.prod(axis.kernel for axis in pool.axes) > _MAX_SUMMED_BYTES:
+        return f"the kernel adds at most {_MAX_SUMMED_BYTES} integers"
+    taps = [*tables.sliding(PoolSpec(pool.axes, False, None)).values()]
+    name = "sum pool" if is_sum else "max pool"
+    run = functools.partial(layer.run, name, taps, result.dtype, adds=is_sum)
+    return Replacement(functools.partial(pool.spatial.apply, run), [image])
+
+
 def reduce_window(eqn: JaxprEqn, context: Context) -> Match:
+    image, is_sum = eqn.invars[0], eqn.primitive.name == "reduce_window_sum"
+    if type_of(image).dtype in (np.int16, np.int32):
+        widening = context.graph.producer(image, "convert_element_type")
+        image = widening.invars[0] if widening else image
+    if type_of(image).dtype in limits.BYTES:
+        return _of_bytes(eqn, image, context, is_sum=is_sum)
     if reason := _type_refusal(eqn):
         return reason
-    is_sum = eqn.primitive.name == "reduce_window_sum"
     if is_sum and (gradient := _sum_gradient(eqn, context)):
         return gradient
     pool = _pool(eqn, _axes(eqn, *map(type_of, (*eqn.invars, *eqn.outvars))), context)
     if isinstance(pool, str):
         return pool
     run = functools.partial(pool.run, _sum if is_sum else api.max_pool)
-    return Replacement(functools.partial(pool.apply, run), eqn.invars)
+    return Replacement(functools.partial(pool.spatial.apply, run), eqn.invars)
 
 
 def _sum_gradient(eqn: JaxprEqn, context: Context) -> Replacement | None:
@@ -128,7 +133,7 @@ def _sum_gradient(eqn: JaxprEqn, context: Context) -> Replacement | None:
         image = jnp.zeros_like(g, shape=(len(g), *(a.size for a in pool.axes), g.shape[-1]))
         return jax.linear_transpose(functools.partial(pool.run, _sum), image)(g)[0]
 
-    return Replacement(functools.partial(pool.apply, transposed), pad.invars[:1])
+    return Replacement(functools.partial(pool.spatial.apply, transposed), pad.invars[:1])
 
 
 def maximum_gradient(eqn: JaxprEqn, context: Context) -> Match:
@@ -145,4 +150,4 @@ def maximum_gradient(eqn: JaxprEqn, context: Context) -> Match:
     def run(g: jax.Array, x: jax.Array) -> jax.Array:
         return primitive.run(scatter.MaximumGradient(pool.axes, x.shape[-1]), g, x)[0]
 
-    return Replacement(functools.partial(pool.apply, run), eqn.invars)
+    return Replacement(functools.partial(pool.spatial.apply, run), eqn.invars)

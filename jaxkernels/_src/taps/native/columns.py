@@ -1,7 +1,7 @@
 """The pass along a row: by vectors of channels, or by permuting the lanes of a flat row."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Operand, Value, where
 from jaxkernels._src.taps.native.axes import Axis, Permutations, product
 from jaxkernels._src.taps.native.reductions import (
+    Element,
     Reduction,
     Target,
     Term,
@@ -22,6 +23,9 @@ from jaxkernels._src.taps.native.reductions import (
 
 # The taps that are written out without a loop.
 UNROLLED_TAPS = 16
+
+# Stores a vector at a place, given how far that is into its row and into its pixel.
+Finish: TypeAlias = Callable[[Value, Ref, Index, Index], None]
 
 
 class Input(NamedTuple):
@@ -43,9 +47,8 @@ class Input(NamedTuple):
         return self._replace(arrays=[used, *self.arrays[1:]])
 
     def term(self, reduction: Reduction, at: Index, width: int, column: Index = 0) -> Term:
-        element = [array.shift(at).load(width) for array in self.arrays]
-        if self.arrays[0].dtype == np.uint8:
-            element = [element[0].to_float()]
+        row, *positions = (array.shift(at) for array in self.arrays)
+        element = [reduction.load(row, width), *(array.load(width) for array in positions)]
         if reduction.has_positions and len(element) == 1:
             element.append(values.index(self.first + column).broadcast(width))
         return Term(element, self.weight)
@@ -57,9 +60,22 @@ class Output(NamedTuple):
     arrays: Sequence[Ref]
     first: Index
     divisor: Operand | None
+    finish: Finish | None
 
-    def at(self, element: Index) -> list[Ref]:
-        return [array.shift(element) for array in self.arrays]
+    def store(
+        self,
+        reduction: Reduction,
+        element: Element,
+        count: Operand | None,
+        at: Index,
+        channel: Index,
+    ) -> None:
+        places = [array.shift(at) for array in self.arrays]
+        if self.finish:
+            assert count is None, "a layer has no divisors and no empty windows"
+            self.finish(element[0], places[0], at, channel)
+        else:
+            reduction.store(element, count, places)
 
 
 def along_channels(
@@ -72,7 +88,7 @@ def along_channels(
     columns: tuple[Index, Index],
 ) -> None:
     """Combines the taps of all `rows` for a range of output `columns`."""
-    width = kernel.vector_width(channels)
+    width = reduction.vector_width(channels)
     unrolled = group_size(axis.slots, max(UNROLLED_TAPS // len(rows), 1))
     for column in loop(*columns):
 
@@ -96,7 +112,7 @@ def along_channels(
 
             known = [pixel.term(reduction, c, width) for pixel in first]
             element = fold_slots(reduction, known, groups(axis.slots, unrolled), terms, target)
-            reduction.store(element, count, output.at(column * channels + c))
+            output.store(reduction, element, count, column * channels + c, c)
 
 
 def _picked(row: Ref, lanes: Value, span: int) -> Value:
@@ -155,4 +171,4 @@ def by_permuting(
             divisor = product(
                 row.divisor, counts[first_tap // slots].load(width) if counts else None
             )
-            reduction.store(element, divisor, row.at(at))
+            row.store(reduction, element, divisor, at, 0)

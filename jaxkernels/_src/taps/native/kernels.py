@@ -18,7 +18,7 @@ from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, fma, minimum, unravel, where
 from jaxkernels._src.taps.native import columns
 from jaxkernels._src.taps.native.axes import Axis, Permutations, product
-from jaxkernels._src.taps.native.columns import UNROLLED_TAPS, Input, Output
+from jaxkernels._src.taps.native.columns import UNROLLED_TAPS, Finish, Input, Output
 from jaxkernels._src.taps.native.reductions import Reduction, Sum, Target, Term, groups, varies
 from jaxkernels._src.taps.table import Taps
 
@@ -40,7 +40,9 @@ class _Rows:
         channels: int,
         inputs: Sequence[Ref],
         results: Sequence[Ref],
+        finish: Finish | None,
     ) -> None:
+        self._finish = finish
         *leading, last = tables
         self.reduction, self.channels, self._last = reduction, channels, last
         self._axes = [Axis(taps, reduction.adds) for taps in leading]
@@ -80,7 +82,7 @@ class _Rows:
         for axis, place in self._places(row):
             count = product(count, axis.count(place))
         first = row % self._rows_an_image * self._out_width
-        return Output([array[row] for array in self._results], first, count)
+        return Output([array[row] for array in self._results], first, count, self._finish)
 
     def combine(self, row: Index, zeros: Ref | None, buffers: Sequence[Ref]) -> None:
         """Combines the input rows of output `row` into `buffers`."""
@@ -89,7 +91,7 @@ class _Rows:
             return
         target, width = (
             Target(self.output(row).first, self._last.out),
-            kernel.vector_width(self.size, 2 if kernel.serves_any_size() else 1),
+            self.reduction.vector_width(self.size, 2 if kernel.serves_any_size() else 1),
         )
 
         def sweep(slots: Sequence[Index], is_first: bool) -> None:
@@ -100,7 +102,7 @@ class _Rows:
                 terms = [line.term(self.reduction, at, size, column) for line in inputs]
                 element = self.reduction.fold(terms, target)
                 if not is_first:
-                    earlier = [buffer[at].load(size) for buffer in buffers]
+                    earlier = Input(buffers).term(self.reduction, at, size).element
                     element = self.reduction.fold([Term(earlier), Term(element)], target)
                 for buffer, value in zip(buffers, element, strict=True):
                     buffer[at].store(value)
@@ -137,7 +139,7 @@ def _zeros(needed: bool, size: int, dtype: np.dtype) -> Ref | None:
         return None
     lanes = kernel.target().lanes
     zeros = kernel.private(size + -size % lanes, dtype=dtype)
-    zero = values.constant(I32, 0, lanes) if dtype == np.uint8 else values.zeros(lanes)
+    zero = values.constant(I32, 0, lanes) if dtype.kind in "iu" else values.zeros(lanes)
     for at in loop(0, number(size), lanes):
         zeros[at].store(zero)
     return zeros
@@ -163,7 +165,8 @@ def _buffered(rows: _Rows, taps: Taps, plan: Permutations | None) -> None:
     pitch += -pitch % kernel.target().lanes
     least = copies.TASK_ELEMENTS // (rows.size * rows.slots + rows.out * taps.slots)
     for first, last in kernel.parallel_ranges(rows.count, least):
-        dtypes = [np.float32, np.int32][: 1 + reduction.has_positions]
+        dtypes = [rows.dtype if reduction.keeps_bytes else np.float32]
+        dtypes += [np.int32] * reduction.has_positions
         buffers = [strided(kernel.private(height, pitch, dtype=dtype)) for dtype in dtypes]
         zero_row = _zeros(rows.has_gaps and not varies(rows.slots), rows.size, rows.dtype)
         step = number(height)
@@ -191,7 +194,7 @@ def _cycles(rows: _Rows, taps: Taps, plan: Permutations | None) -> dict[str, flo
     """For each form that can run, about the time that it takes for an output row."""
 
     def vectors(size: int) -> int:
-        return ceil_div(size, kernel.vector_width(size))
+        return ceil_div(size, rows.reduction.vector_width(size))
 
     def along_channels(slots: int) -> float:
         return taps.out * ((vectors(rows.channels) + 1) * slots + 2)
@@ -215,14 +218,19 @@ def apply(
     channels_first: bool,
     inputs: Sequence[Ref],
     results: Sequence[Ref],
+    finish: Finish | None = None,
 ) -> None:
-    """`inputs` and `results` are images, followed by their positions where those are stored."""
+    """`inputs` and `results` are images, followed by their positions where those are stored.
+
+    Given `finish`, that does the storing. Where the channels are fewer than a vector's lanes, it may
+    be told no place within a pixel.
+    """
     channels, taps = 1 if channels_first else inputs[0].shape[-1], tables[-1]
     is_wide = min(taps.size, taps.out) >= _PHOTO_WIDTH
     is_photo = len(tables) == 2 and not channels_first and channels <= _PHOTO_CHANNELS and is_wide
     if is_photo and isinstance(reduction, Sum) and all(t.divisor is None for t in tables):
         kernel.serve_any_size()
-    rows = _Rows(reduction, tables, channels, inputs, results)
+    rows = _Rows(reduction, tables, channels, inputs, results, finish)
     plan = None
     if channels < kernel.target().lanes:
         plan = Permutations.of(taps, reduction.adds, channels)

@@ -13,6 +13,7 @@ from jaxkernels._src.native.values import (
     Index,
     Operand,
     Value,
+    call,
     fma,
     maximum,
     minimum,
@@ -44,6 +45,17 @@ class Reduction:
     # Whether unused taps must read zeros. Otherwise they may repeat a used tap.
     adds: ClassVar[bool] = False
     has_positions: ClassVar[bool] = False
+    # Whether values stay 8 bits wide in registers. Otherwise they are float32.
+    keeps_bytes: ClassVar[bool] = False
+
+    def load(self, row: Ref, width: int) -> Value:
+        if self.keeps_bytes:
+            return row.load_stored(width)
+        value = row.load(width)
+        return value if value.is_float else value.to_float()
+
+    def vector_width(self, size: int, registers: int = 1) -> int:
+        return kernel.vector_width(size, registers * (4 if self.keeps_bytes else 1))
 
     def fold(self, terms: Sequence[Term], target: Target) -> Element:
         raise NotImplementedError
@@ -77,6 +89,19 @@ class Maximum(Reduction):
     def fold(self, terms: Sequence[Term], target: Target) -> Element:
         values = [term.element[0] for term in terms]
         return [functools.reduce(lambda a, b: where(b.is_nan(), b, maximum(b, a)), values)]
+
+
+class ByteMaximum(Reduction):
+    keeps_bytes = True
+
+    def __init__(self, *, is_signed: bool) -> None:
+        self._intrinsic = "llvm.smax" if is_signed else "llvm.umax"
+
+    def _larger(self, a: Value, b: Value) -> Value:
+        return call(f"{self._intrinsic}.v{a.width}i8", a.element, a, b, width=a.width)
+
+    def fold(self, terms: Sequence[Term], target: Target) -> Element:
+        return [functools.reduce(self._larger, (term.element[0] for term in terms))]
 
 
 class Argmax(Reduction):

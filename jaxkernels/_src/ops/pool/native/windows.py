@@ -1,8 +1,9 @@
 """The kernels of sliding and adaptive pools."""
 
+from jaxkernels._src.native import kernel
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.ops.pool import tables
-from jaxkernels._src.ops.pool.native import planes
+from jaxkernels._src.ops.pool.native import pixels, planes
 from jaxkernels._src.ops.pool.spec import AdaptiveSpec, PoolSpec
 from jaxkernels._src.taps.native import kernels, reductions
 from jaxkernels._src.taps.table import Taps
@@ -16,8 +17,12 @@ def _taps(spec: _Spec, *, average: bool) -> list[Taps]:
     return list(tables.adaptive(spec, average=average).values())
 
 
+def _is_global(spec: _Spec) -> bool:
+    return isinstance(spec, AdaptiveSpec) and max(spec.outs) == 1
+
+
 def _pool(reduction: reductions.Reduction, spec: _Spec, x: Ref, *results: Ref) -> None:
-    if isinstance(spec, AdaptiveSpec) and spec.channels_first and max(spec.outs) == 1:
+    if _is_global(spec) and spec.channels_first:
         planes.pool(reduction, x, results)
     else:
         taps = _taps(spec, average=reduction.adds)
@@ -35,7 +40,10 @@ def transposed(spec: _Spec, g: Ref, gradient: Ref) -> None:
 
 
 def maximum(spec: _Spec, x: Ref, y: Ref) -> None:
-    _pool(reductions.Maximum(), spec, x, y)
+    if _is_global(spec) and not spec.channels_first and x.shape[-1] >= kernel.target().lanes:
+        pixels.maximum(x, y)
+    else:
+        _pool(reductions.Maximum(), spec, x, y)
 
 
 def argmax(spec: _Spec, x: Ref, *results: Ref) -> None:

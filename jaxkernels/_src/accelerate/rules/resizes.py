@@ -1,0 +1,173 @@
+"""Takes over resizes and their gradients, however they are written.
+
+Each equation that resamples along an axis is read as a tap table. Those along neighbouring axes
+join into one kernel, and so do the gathers of one image that are weighed and added.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from jaxkernels._src import arguments
+from jaxkernels._src.accelerate.rules import images, match, resize_steps
+from jaxkernels._src.accelerate.rules.match import Context, Match
+from jaxkernels._src.accelerate.rules.resize_steps import Step
+from jaxkernels._src.expr import operations
+from jaxkernels._src.graph import building, views
+from jaxkernels._src.graph.building import Replacement
+from jaxkernels._src.graph.constants import Constants
+from jaxkernels._src.graph.equations import Atom, kind, type_of
+from jaxkernels._src.taps.native import layer, limits
+from jaxkernels._src.taps.table import Taps
+
+# Shorter rows leave the vectors mostly empty.
+_SHORT_ROW = 8
+
+
+class _Resize(NamedTuple):
+    step: Step
+    # The primitives that its tables were read from.
+    kinds: frozenset[str]
+
+
+def _are_equal(a: Taps, b: Taps) -> bool:
+    return np.array_equal(a.index, b.index) and np.array_equal(a.weight, b.weight)
+
+
+def _added(a: Taps, b: Taps, sign: int) -> Taps:
+    index, weight = np.hstack([a.index, b.index]), np.hstack([a.weight, sign * b.weight])
+    return Taps.from_entries((a.out, a.size), np.arange(a.out)[:, None], index, weight)
+
+
+class _Finder:
+    def __init__(self, context: Context) -> None:
+        self._graph, self._constants = context.graph, Constants(context.graph)
+        self.found: dict[Var, _Resize] = {}
+        for eqn in self._graph.eqns:
+            is_weight = eqn.outvars and context.is_weight(eqn.outvars[0])
+            if not is_weight and (resize := self._read(eqn)):
+                self.found[eqn.outvars[0]] = resize
+
+    def _read(self, eqn: JaxprEqn) -> _Resize | None:
+        name = kind(eqn)
+        if name in ("add", "sub"):
+            return self._sum(eqn)
+        if name == "mul":
+            return self._weighed(*eqn.invars) or self._weighed(*eqn.invars[::-1])
+        if name not in resize_steps.READERS or eqn.outvars[0] in self._constants:
+            return None
+        step = resize_steps.READERS[name](eqn, self._graph, self._constants)
+        return step and self._joined(step, name)
+
+    def _joined(self, step: Step, name: str) -> _Resize:
+        """`step`, of the image before any transposes, and before other axes were resized."""
+
+        def after(earlier: Step) -> Step:
+            tables = {earlier.order[axis]: taps for axis, taps in step.tables.items()}
+            order = tuple(earlier.order[axis] for axis in step.order)
+            return Step(earlier.image, earlier.tables | tables, order)
+
+        while transpose := self._graph.producer(step.image, "transpose"):
+            step = after(Step(transpose.invars[0], {}, transpose.params["permutation"]))
+        if earlier := self._of(step.image):
+            both = after(earlier.step)
+            is_apart = len(both.tables) == len(step.tables) + len(earlier.step.tables)
+            is_alike = type_of(both.image).dtype == type_of(step.image).dtype
+            if is_apart and is_alike and max(both.tables) - min(both.tables) < arguments.MAX_RANK:
+                return _Resize(both, earlier.kinds | {name})
+        return _Resize(step, frozenset([name]))
+
+    def _of(self, atom: Atom) -> _Resize | None:
+        return self.found.get(atom) if isinstance(atom, Var) else None
+
+    def _gathered(self, atom: Atom) -> Step | None:
+        resize, is_float = self._of(atom), str(getattr(atom.aval, "dtype", "")) in operations.FLOATS
+        return resize.step if resize and is_float and resize.kinds == {"gather"} else None
+
+    def _weighed(self, image: Atom, factor: Atom) -> _Resize | None:
+        """A gather times constants that differ along one of its indexed axes."""
+        if not (step := self._gathered(image)) or factor not in self._constants:
+            return None
+        shape = type_of(image).shape
+        view = views.broadcast(type_of(factor).shape, shape)
+        source, view = self._graph.source(factor, view)
+        shaped = view.reshaped(shape) if type_of(factor).size <= type_of(image).size else None
+        axes = [axis for axis, stride in enumerate(shaped.strides) if stride] if shaped else []
+        if len(axes) != 1 or not shaped or not (taps := step.tables.get(step.order[axes[0]])):
+            return None
+        places = shaped.transposed(axes).at(np.arange(taps.out))
+        weight = taps.weight * self._constants[source].reshape(-1, 1)[places].astype(float)
+        if (
+            not np.isfinite(weight).all()
+            or np.broadcast_shapes(type_of(factor).shape, shape) != shape
+        ):
+            return None
+        tables = step.tables | {step.order[axes[0]]: Taps.from_slots(taps.size, taps.index, weight)}
+        return _Resize(step._replace(tables=tables), frozenset(["gather"]))
+
+    def _sum(self, eqn: JaxprEqn) -> _Resize | None:
+        """Of two gathers from one image, which differ along one axis."""
+        a, b = map(self._gathered, eqn.invars)
+        if not (a and b) or a.image is not b.image or a.order != b.order:
+            return None
+        shapes = {type_of(atom).shape for atom in eqn.invars}
+        if len(shapes) > 1 or a.tables.keys() != b.tables.keys():
+            return None
+        axes = [axis for axis in a.tables if not _are_equal(a.tables[axis], b.tables[axis])]
+        if len(axes) != 1:
+            return None
+        taps = _added(a.tables[axes[0]], b.tables[axes[0]], 1 if kind(eqn) == "add" else -1)
+        return _Resize(a._replace(tables=a.tables | {axes[0]: taps}), frozenset(["gather"]))
+
+
+def _refusal(eqn: JaxprEqn, resize: _Resize, context: Context) -> str | None:
+    (image, tables, _), (result,) = resize.step, eqn.outvars
+    x, y = type_of(image), type_of(result)
+    if resize.kinds <= {"reshape", "reduce_sum"}:
+        is_joined = {*map(kind, context.graph.users(result))} == {"concatenate"}
+        # Along one axis, it is more often the heads of attention or the groups of a norm.
+        if len(tables) == 1 or (is_joined and kind(eqn) == "reshape"):
+            return "a sweep takes it without a pass of its own"
+    is_copy = all(taps.only_selects for taps in tables.values()) and x.dtype == y.dtype
+    if not (
+        {str(x.dtype), str(y.dtype)} <= {*operations.FLOATS}
+        or (is_copy and x.dtype in limits.BYTES)
+    ):
+        return f"the kernels do not resize {x.dtype} to {y.dtype}"
+    if max(tables) - min(tables) >= arguments.MAX_RANK or not x.size:
+        return f"the kernels take 1 to {arguments.MAX_RANK} neighbouring axes"
+    if max(x.size, y.size) > arguments.MAX_IMAGE_ELEMENTS:
+        return "it has more than 2**31 - 1 elements"
+    last = tables[max(tables)]
+    if max(last.size, last.out) * math.prod(x.shape[max(tables) + 1 :]) < _SHORT_ROW:
+        return "its rows are too short for vectors"
+    reason = limits.table_refusal((taps.size, taps.out, taps.slots) for taps in tables.values())
+    return reason or match.refusal(eqn, is_tiny=x.size + y.size <= images.FEW_ELEMENTS)
+
+
+def _match(eqn: JaxprEqn, resize: _Resize, context: Context) -> Match:
+    if reason := _refusal(eqn, resize, context):
+        return reason
+    image, tables, order = resize.step
+    shape, dtype = type_of(image).shape, type_of(eqn.outvars[0]).dtype
+    spatial = images.Spatial.of(shape, [*tables], context)
+    axes = range(spatial.first, spatial.first + spatial.rank)
+    own = [tables.get(axis) or Taps.identity(shape[axis]) for axis in axes]
+
+    def run(x: jax.Array) -> Any:
+        kernel = functools.partial(layer.run, "resize", own, dtype, adds=True)
+        return lax.transpose(spatial.apply(kernel, x), order)
+
+    return Replacement(run, [image])
+
+
+def taken(context: Context) -> Jaxpr:
+    """The program with its resizes on kernels. Those refused keep their products or gathers."""
+    found, graph = _Finder(context).found, context.graph
+    eqns = [eqn for eqn in graph.eqns if eqn.outvars and eqn.outvars[0] in found]
+    return building.replaced(graph, [(e, _match(e, found[e.outvars[0]], context)) for e in eqns])
