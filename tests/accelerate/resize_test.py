@@ -19,7 +19,7 @@ def _rows(function, x):
 def _with_gradient(function):
     def both(x):
         y, pull = jax.vjp(function, x)
-        return y, pull(jnp.cos(y))[0]
+        return y, pull(jnp.asarray(support.random(y.shape, seed=2), y.dtype))[0]
 
     return both
 
@@ -100,8 +100,21 @@ class ResizeTest(support.TestCase):
         def function(x):
             return lax.conv(x.repeat(2, 2).repeat(3, 3), weight, (1, 1), "SAME")
 
-        x = support.random((2, 16, 9, 8))
+        x = support.random((1, 16, 12, 9))
         self.check(_with_gradient(function), x, "resize", "conv", "conv", "resize")
+
+    def test_a_nan_stays_local(self):
+        x = support.random((20, 20, 16))
+        x[3, 3, 0] = np.nan
+        y = jk.accelerate(lambda x: jax.image.resize(x, (40, 40, 16), "linear"))(jnp.asarray(x))
+        self.assertEqual(np.isnan(y).sum(), 4 * 4)
+
+    @parameterized.parameters(((1, 70, 66, 40),), ((3, 7, 7, 300),))
+    def test_global_maxima(self, shape):
+        x = support.random(shape)
+        x[0, 0, 0, 1] = x[-1, -1, -1, -1] = np.nan
+        y = jk.global_max_pool(x, rank=2, implementation="native")
+        np.testing.assert_array_equal(y, x.max((1, 2), keepdims=True))
 
     def test_other_constants_are_no_resizes(self):
         def function(x):

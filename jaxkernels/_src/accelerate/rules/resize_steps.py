@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxkernels._src.expr import operations
 from jaxkernels._src.graph.constants import Constants
-from jaxkernels._src.graph.equations import Atom, type_of
+from jaxkernels._src.graph.equations import Atom, kind, type_of
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.graph.views import View
 from jaxkernels._src.taps.table import Taps
@@ -163,8 +163,14 @@ def _repeat(eqn: JaxprEqn, graph: Graph, constants: Constants) -> Step | None:
 
 
 def _repeat_gradient(eqn: JaxprEqn, graph: Graph, constants: Constants) -> Step | None:
-    reshape, result = graph.producer(eqn.invars[0], "reshape"), type_of(eqn.outvars[0])
-    if not reshape or reshape.params["dimensions"]:
+    result = type_of(eqn.outvars[0])
+    # JAX also sums over axes of size 1, and then puts them back.
+    while type_of(eqn.invars[0]).size == result.size:
+        if not (earlier := graph.producer(eqn.invars[0], "broadcast_in_dim", "reduce_sum")):
+            return None
+        eqn = earlier
+    reshape = graph.producer(eqn.invars[0], "reshape")
+    if kind(eqn) != "reduce_sum" or not reshape or reshape.params["dimensions"]:
         return None
     image, shape = reshape.invars[0], type_of(eqn.invars[0]).shape
     kept = [1 if axis in eqn.params["axes"] else size for axis, size in enumerate(shape)]
@@ -176,6 +182,7 @@ def _repeat_gradient(eqn: JaxprEqn, graph: Graph, constants: Constants) -> Step 
 
 
 READERS: dict[str, Callable[[JaxprEqn, Graph, Constants], Step | None]] = {
+    "broadcast_in_dim": _repeat_gradient,
     "dot_general": _product,
     "gather": _gather,
     "reduce_sum": _repeat_gradient,

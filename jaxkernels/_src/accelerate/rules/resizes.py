@@ -128,7 +128,7 @@ class _Finder:
 def _refusal(eqn: JaxprEqn, resize: _Resize, context: Context) -> str | None:
     (image, tables, _), (result,) = resize.step, eqn.outvars
     x, y = type_of(image), type_of(result)
-    if resize.kinds <= {"reshape", "reduce_sum"}:
+    if resize.kinds <= {"broadcast_in_dim", "reduce_sum", "reshape"}:
         is_joined = {*map(kind, context.graph.users(result))} == {"concatenate"}
         # Along one axis, it is more often the heads of attention or the groups of a norm.
         if len(tables) == 1 or (is_joined and kind(eqn) == "reshape"):

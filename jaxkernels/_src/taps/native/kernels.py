@@ -165,8 +165,8 @@ def _buffered(rows: _Rows, taps: Taps, plan: Permutations | None) -> None:
     pitch += -pitch % kernel.target().lanes
     least = copies.TASK_ELEMENTS // (rows.size * rows.slots + rows.out * taps.slots)
     for first, last in kernel.parallel_ranges(rows.count, least):
-        dtypes = [rows.dtype if reduction.keeps_bytes else np.float32]
-        dtypes += [np.int32] * reduction.has_positions
+        dtypes = [rows.dtype if reduction.keeps_bytes else np.dtype(np.float32)]
+        dtypes += [np.dtype(np.int32)] * reduction.has_positions
         buffers = [strided(kernel.private(height, pitch, dtype=dtype)) for dtype in dtypes]
         zero_row = _zeros(rows.has_gaps and not varies(rows.slots), rows.size, rows.dtype)
         step = number(height)
@@ -222,8 +222,8 @@ def apply(
 ) -> None:
     """`inputs` and `results` are images, followed by their positions where those are stored.
 
-    Given `finish`, that does the storing. Where the channels are fewer than a vector's lanes, it may
-    be told no place within a pixel.
+    Given `finish`, that does the storing. With fewer channels than a vector has lanes, a vector may
+    span pixels, and only its place in the row counts.
     """
     channels, taps = 1 if channels_first else inputs[0].shape[-1], tables[-1]
     is_wide = min(taps.size, taps.out) >= _PHOTO_WIDTH

@@ -74,7 +74,7 @@ class Resampling:
         dtype, tables = x.array.dtype, [table.taps for table in self.tables]
         is_bytes = dtype in limits.BYTES
         only_selects = not self.adds or all(taps.only_selects for taps in tables)
-        reduction = reductions.Sum() if self.adds else reductions.Maximum()
+        reduction: reductions.Reduction = reductions.Sum() if self.adds else reductions.Maximum()
         if is_bytes and only_selects and not self.is_flat:
             reduction = reductions.ByteMaximum(is_signed=dtype.kind == "i")
 
