@@ -10,8 +10,7 @@ import numpy as np
 
 from jaxkernels._src import arguments
 from jaxkernels._src.accelerate import libraries, prepared
-from jaxkernels._src.accelerate.precision import PRECISIONS
-from jaxkernels._src.accelerate.rewrite import with_precision
+from jaxkernels._src.accelerate.rewrite import rewrite, rewrite_in_bfloat16
 from jaxkernels._src.graph import deferred
 
 _P = ParamSpec("_P")
@@ -27,7 +26,9 @@ def rewrite_for(precision: object) -> Callable[..., Any]:
     """The pass for the option `precision`, which may also be the type `jnp.bfloat16`."""
     is_type = isinstance(precision, type | np.dtype)
     name = np.dtype(precision).name if is_type else precision  # type: ignore[call-overload]
-    return with_precision(arguments.choice("precision", name, PRECISIONS))
+    return (
+        rewrite_in_bfloat16 if arguments.choice("precision", name, (None, "bfloat16")) else rewrite
+    )
 
 
 def _call(trace: Callable[[Callable[[], Any]], Any], fun: Any, args: Any, kwargs: Any) -> Any:

@@ -13,8 +13,6 @@ from jaxkernels._src.native import primitive, target
 from jaxkernels._src.native.dot import instructions
 from jaxkernels._src.ops.conv import operands, primitives
 
-PRECISIONS = None, "bfloat16"
-
 
 def _gains(eqn: JaxprEqn) -> bool:
     """Whether `eqn` names no higher precision, and sums enough channels to fill a dot."""

@@ -137,14 +137,17 @@ def _rows(jaxpr: Jaxpr, refusal: str | None, outer: str = "") -> Iterator[Row]:
             yield _row(stack, eqn, operation.name, "XLA" if reason else "native", reason or "")
         elif layer := _name(eqn, stack, attention):
             yield _row(stack, eqn, layer, "XLA", refusal or _reason(eqn, context))
+        elif name == "deferred":
+            own = flattening.flattened if refusal else eqn.params["rewrite"]
+            yield from _rows(own(eqn.params["jaxpr"]), refusal, stack)
         elif name == "linear_map":
             yield from _rows(_of_linear_map(eqn), refusal, stack)
         for body in editing.bodies(eqn):
             if name == "shard_map":
                 yield from _of_shard_map(eqn, body, refusal, stack)
             else:
-                own = f"{stack}/jit({eqn.params['name']})" if name == "jit" else stack
-                yield from _rows(flattening.flattened(body), refusal, own)
+                inner = f"{stack}/jit({eqn.params['name']})" if name == "jit" else stack
+                yield from _rows(flattening.flattened(body), refusal, inner)
 
 
 def _of_shard_map(eqn: JaxprEqn, body: Jaxpr, refusal: str | None, stack: str) -> Iterator[Row]:
