@@ -43,7 +43,7 @@ class PrecisionTest(support.TestCase):
     @parameterized.product(
         layer=(
             (conv, _X.shape, _W.shape),
-            (functools.partial(conv, stride=2), (1, 9, 8, 130), (3, 3, 130, 140)),
+            (functools.partial(conv, stride=2), (1, 13, 12, 130), (3, 3, 130, 140)),
             (
                 functools.partial(lax.conv_transpose, strides=(2, 2), padding="SAME"),
                 _X.shape,

@@ -161,6 +161,7 @@ class _Chain:
         epilogue, arguments, computed = self._reader.finish(stored)
         order.computed += computed
         order.fused.update(computed)
+        order.taken.update(id(self._graph.producer(variable)) for variable in computed)
         results = [self._reader.variables[step] for step in stored]
         layouts = [(self._values[v][1], type_of(v).shape) for v in results]
         whole = dataclasses.replace(self._layer, epilogue=epilogue)

@@ -42,6 +42,13 @@ def is_elementwise(eqn: JaxprEqn) -> bool:
     return name != "select_n" or len(eqn.invars) == 3
 
 
+def _widens(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` converts to a wider type, so that its argument takes less time to read."""
+    if kind(eqn) != "convert_element_type" or not is_elementwise(eqn):
+        return False
+    return bool(type_of(eqn.invars[0]).dtype.itemsize < type_of(eqn.outvars[0]).dtype.itemsize)
+
+
 class Argument(NamedTuple):
     """The array of an operand. Where strides cannot say its columns, XLA first makes a `copy`."""
 
@@ -153,7 +160,7 @@ class Reader:
         dtype, eqn = dtype_of(atom), self.graph.producer(atom)
         if (number := self.graph.constant(atom)) is not None:
             return Step("constant", dtype, (), number.hex())
-        if eqn and inlined(atom) and (step := self._computed(eqn, view, inlined, start)):
+        if eqn and (inlined(atom) or _widens(eqn)) and (step := self._computed(eqn, view, inlined, start)):
             return step
         self.arguments.append(self._argument(atom, view, start))
         return Step("operand", dtype, (), len(self.arguments) - 1)
