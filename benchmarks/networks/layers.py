@@ -1,10 +1,12 @@
 """Channels-last layers in plain JAX, as one would write them without jaxkernels."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 Shape = tuple[int, ...]
@@ -13,10 +15,11 @@ Weights = Mapping[str, jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Layers:
-    """The layers that have weights. `take(name=shape, ...)` gives those of the next one."""
+    """`take(name=shape, ...)` gives the weights of the next layer that has any."""
 
     take: Callable[..., Weights]
     train: bool
+    batch_epsilon: float = 1e-5
 
     def conv(
         self,
@@ -59,9 +62,9 @@ class Layers:
 
     def batch_norm(self, x: jax.Array) -> jax.Array:
         if self.train:
-            return self._normalize(x, tuple(range(x.ndim - 1)), 1e-5)
+            return self._normalize(x, tuple(range(x.ndim - 1)), self.batch_epsilon)
         weights = self.take(**dict.fromkeys(("scale", "bias", "mean", "variance"), x.shape[-1:]))
-        factor = lax.rsqrt(weights["variance"] + 1e-5) * weights["scale"]
+        factor = lax.rsqrt(weights["variance"] + self.batch_epsilon) * weights["scale"]
         return (x - weights["mean"]) * factor + weights["bias"]
 
     def instance_norm(self, x: jax.Array) -> jax.Array:
@@ -74,6 +77,88 @@ class Layers:
         weights = self.take(scale=x.shape[-1:], bias=x.shape[-1:])
         mean, variance = x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
         return (x - mean) * (lax.rsqrt(variance + epsilon) * weights["scale"]) + weights["bias"]
+
+    # The rest is for the networks that are defined once. Its formulas are those of Flax.
+
+    def attention(
+        self,
+        x: jax.Array,
+        heads: int,
+        context: jax.Array | None = None,
+        bias: jax.Array | None = None,
+    ) -> jax.Array:
+        width, size = x.shape[-1], x.shape[-1] // heads
+
+        def split(x: jax.Array) -> jax.Array:
+            weights = self.take(split_kernel=(width, heads, size), bias=(heads, size))
+            return jnp.tensordot(x, weights["split_kernel"], 1) + weights["bias"]
+
+        context = x if context is None else context
+        query, key, value = split(x), split(context), split(context)
+        scores = jnp.einsum("...qhd,...khd->...hqk", query / math.sqrt(size), key)
+        probabilities = jax.nn.softmax(scores if bias is None else scores + bias)
+        y = jnp.einsum("...hqk,...khd->...qhd", probabilities, value)
+        weights = self.take(merge_kernel=(heads, size, width), bias=(width,))
+        return jnp.tensordot(y, weights["merge_kernel"], 2) + weights["bias"]
+
+    def token_norm(self, x: jax.Array) -> jax.Array:
+        return self._standardize(x, *(moment[..., None] for moment in _moments(x, (-1,))))
+
+    def group_norm(self, x: jax.Array, groups: int) -> jax.Array:
+        moments = _moments(x.reshape(*x.shape[:-1], groups, -1), (1, 2, 4))
+        spread = (jnp.repeat(moment, x.shape[-1] // groups, -1) for moment in moments)
+        return self._standardize(x, *(jnp.expand_dims(moment, (1, 2)) for moment in spread))
+
+    def _standardize(self, x: jax.Array, mean: jax.Array, variance: jax.Array) -> jax.Array:
+        weights = self.take(scale=x.shape[-1:], bias=x.shape[-1:])
+        return (x - mean) * (lax.rsqrt(variance + 1e-6) * weights["scale"]) + weights["bias"]
+
+    def embedding(self, *shape: int) -> jax.Array:
+        return self.take(embedding=shape)["embedding"]
+
+    def with_class_token(self, x: jax.Array) -> jax.Array:
+        return jnp.concatenate([jnp.tile(self.embedding(1, 1, x.shape[-1]), (len(x), 1, 1)), x], 1)
+
+    def constant(self, make: Callable[..., np.ndarray], *sizes: int) -> np.ndarray:
+        return make(*sizes)
+
+    def extents(self, x: jax.Array) -> Shape:
+        return x.shape[1:-1]
+
+    def channels(self, x: jax.Array) -> int:
+        return x.shape[-1]
+
+    def tokens(self, x: jax.Array) -> jax.Array:
+        return x.reshape(len(x), -1, x.shape[-1])
+
+    def image(self, x: jax.Array, extents: Shape) -> jax.Array:
+        return x.reshape(len(x), *extents, -1)
+
+    def cells(self, images: Sequence[jax.Array]) -> jax.Array:
+        """The pixels of all the images, along one axis."""
+        return jnp.concatenate([self.tokens(image) for image in images], 1)
+
+    def concatenate(self, images: Sequence[jax.Array]) -> jax.Array:
+        return jnp.concatenate(images, -1)
+
+    def resize(self, x: jax.Array, extents: Shape, method: str) -> jax.Array:
+        return jax.image.resize(x, (len(x), *extents, x.shape[-1]), method)
+
+    def roll(self, x: jax.Array, shift: int) -> jax.Array:
+        return jnp.roll(x, (shift, shift), (1, 2))
+
+    def max_pool(self, x: jax.Array, window: int, stride: int, padding: int) -> jax.Array:
+        return max_pool(x, window, stride, padding)
+
+    gelu = staticmethod(jax.nn.gelu)
+    relu = staticmethod(jax.nn.relu)
+    silu = staticmethod(jax.nn.silu)
+    transpose = staticmethod(jnp.transpose)
+
+
+def _moments(x: jax.Array, axes: Shape) -> tuple[jax.Array, jax.Array]:
+    mean = x.mean(axes)
+    return mean, jnp.maximum(0.0, lax.square(x).mean(axes) - lax.square(mean))
 
 
 def max_pool(x: jax.Array, window: int, stride: int, padding: int = 0) -> jax.Array:

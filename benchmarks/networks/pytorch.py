@@ -3,7 +3,8 @@
 import copy
 import io
 import itertools
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,15 @@ from torch._inductor import config as inductor_config
 from torch.nn import functional
 
 from benchmarks.contestant import Contestant
-from benchmarks.networks import architectures, workloads
+from benchmarks.networks import architectures, pytorch_layers, workloads
 from benchmarks.networks.workloads import Params, Workload
 
 # The order of a layer's weights in a `state_dict`.
-_KINDS = ("kernel", "transposed_kernel", "scale", "bias", "mean", "variance")
+_KERNELS = ("kernel", "transposed_kernel", "split_kernel", "merge_kernel")
+_KINDS = (*_KERNELS, "embedding", "scale", "bias", "mean", "variance")
+# Each way to run PyTorch, with its memory format.
+VARIANTS = {"torch first": "first", "torch last": "last", "torch.compile": "last"}
+_UNETS = (architectures.unet2d, architectures.unet3d)
 
 
 class _UNet(nn.Module):
@@ -54,6 +59,31 @@ class _UNet(nn.Module):
         return self.head(x)
 
 
+class _Twin(nn.Module):
+    """A network that is defined once, on PyTorch's layers."""
+
+    def __init__(self, define: Callable[..., Any], params: Params):
+        super().__init__()
+        self.define, self.constants = define, {}
+        self.layers = nn.ModuleList(nn.Module() for _ in params)
+        self.kinds = [tuple(layer) for layer in params]
+        for i, kind in _places(params):
+            tensor = torch.tensor(_their_order(kind, np.asarray(params[i][kind])).copy())
+            # Heads are no axis of PyTorch's weights.
+            if kind in ("split_kernel", "bias"):
+                tensor = tensor.flatten(0, 1 if tensor.ndim > 1 else 0)
+            tensor = tensor.flatten(1) if kind == "merge_kernel" else tensor
+            learned = kind not in ("mean", "variance")
+            self.layers[i].register_parameter(kind, nn.Parameter(tensor, learned))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        weights = [
+            {kind: getattr(layer, kind) for kind in kinds}
+            for layer, kinds in zip(self.layers, self.kinds, strict=True)
+        ]
+        return self.define(pytorch_layers.Layers(iter(weights), self.constants), x)
+
+
 def _places(params: Params) -> list[tuple[int, str]]:
     return [(i, kind) for i, layer in enumerate(params) for kind in _KINDS if kind in layer]
 
@@ -63,12 +93,21 @@ def _their_order(kind: str, array: np.ndarray) -> np.ndarray:
     if kind == "transposed_kernel":
         # `lax.conv_transpose` does not mirror its kernel, and PyTorch does.
         return np.moveaxis(np.flip(array, range(array.ndim - 2)), (-2, -1), (0, 1))
+    if kind in ("split_kernel", "merge_kernel"):
+        return array.transpose((1, 2, 0) if kind == "split_kernel" else (2, 0, 1))
     return np.moveaxis(array, (-1, -2), (0, 1)) if kind == "kernel" else array
 
 
 def build(name: str, workload: Workload, *, train: bool) -> nn.Module:
     """Dropout and stochastic depth stay off in training."""
-    known_as, x = workloads.NETWORKS[name].torchvision, workload.x
+    network, x = workloads.NETWORKS[name], workload.x
+    known_as = network.torchvision
+    if not known_as and network.define not in _UNETS:
+        model = _Twin(network.define, workload.params).eval()
+        # The first call makes the masks and indices, which no compiler should see made.
+        with torch.no_grad():
+            model(torch.from_numpy(channels_first(x[:1])))
+        return model
     model = torchvision.models.get_model(known_as) if known_as else _UNet(x.ndim - 2, x.shape[-1])
     model.eval()
     for module in model.modules():
@@ -83,8 +122,8 @@ def build(name: str, workload: Workload, *, train: bool) -> nn.Module:
     return model
 
 
-def channels_first(workload: Workload) -> np.ndarray:
-    return np.moveaxis(np.asarray(workload.x), -1, 1).copy()
+def channels_first(x: Any) -> np.ndarray:
+    return np.moveaxis(np.asarray(x), -1, 1).copy()
 
 
 def inference_results(y: Any) -> dict[str, Any]:
@@ -92,40 +131,59 @@ def inference_results(y: Any) -> dict[str, Any]:
 
 
 def _in_layout(model: nn.Module, workload: Workload, layout: str) -> tuple[nn.Module, torch.Tensor]:
-    x = torch.from_numpy(channels_first(workload))
+    x = torch.from_numpy(channels_first(workload.x))
     if layout == "first":
         return model, x
     last = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
     return copy.deepcopy(model).to(memory_format=last), x.clone(memory_format=last)
 
 
-def _inference(name: str, model: Any, x: torch.Tensor) -> Contestant:
-    return Contestant(name, torch.inference_mode()(lambda: model(x)), inference_results)
-
-
-def eager(model: nn.Module, workload: Workload) -> Iterator[Contestant]:
-    for layout in ("first", "last"):
-        yield _inference(f"torch {layout}", *_in_layout(model, workload, layout))
-
-
-def compiled(model: nn.Module, workload: Workload) -> Contestant:
+def _compiled(function: Callable[..., Any], *, freezing: bool) -> Callable[..., Any]:
     """Freezing treats the weights as constants, so it folds the norms and packs the kernels."""
-    model, x = _in_layout(model, workload, "last")
     # Past a few shapes and models, PyTorch would stop compiling and run eagerly.
     torch.compiler.reset()
-    inductor_config.freezing = True
-    return _inference("torch.compile", torch.compile(model, fullgraph=True, dynamic=False), x)
+    inductor_config.freezing = freezing
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def inference(
+    model: nn.Module, workload: Workload, variant: str, precision: str = "float32"
+) -> Contestant:
+    """`variant` is a key of `VARIANTS`. In bfloat16 the whole model is converted."""
+    model, x = _in_layout(model, workload, VARIANTS[variant])
+    if precision == "bfloat16":
+        model, x = copy.deepcopy(model).bfloat16(), x.bfloat16()
+    call = _compiled(model, freezing=True) if variant == "torch.compile" else model
+    run = torch.inference_mode()(lambda: call(x))
+    return Contestant(variant, run, lambda y: inference_results(y.float()))
 
 
 def to_onnx(model: nn.Module, workload: Workload) -> bytes:
     """A channels-first model whose input is `x`."""
-    file, x = io.BytesIO(), torch.from_numpy(channels_first(workload))
-    torch.onnx.export(model, (x,), file, input_names=["x"], opset_version=20, dynamo=False)
+    file, x = io.BytesIO(), torch.from_numpy(channels_first(workload.x))
+    # It warns of each size that becomes a constant, as we want all to.
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        torch.onnx.export(model, (x,), file, input_names=["x"], opset_version=20, dynamo=False)
     return file.getvalue()
 
 
-def training(model: nn.Module, workload: Workload, labels: Any) -> Iterator[Contestant]:
+def training(
+    model: nn.Module, workload: Workload, labels: Any, variant: str, precision: str = "float32"
+) -> Contestant:
+    """`variant` is a key of `VARIANTS`. In bfloat16 the step runs under autocast."""
     target = torch.tensor(np.asarray(labels), dtype=torch.int64)
+    model, x = _in_layout(model, workload, VARIANTS[variant])
+    parameters = list(model.parameters())
+
+    def loss_of(x: torch.Tensor) -> torch.Tensor:
+        return functional.cross_entropy(model(x), target)
+
+    call = _compiled(loss_of, freezing=False) if variant == "torch.compile" else loss_of
+
+    def run() -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+            loss = call(x)
+        return loss.detach(), torch.autograd.grad(loss, parameters)
 
     def results(out: tuple[torch.Tensor, Sequence[torch.Tensor]]) -> dict[str, Any]:
         gradients = [
@@ -133,17 +191,8 @@ def training(model: nn.Module, workload: Workload, labels: Any) -> Iterator[Cont
             for layer in workload.params
         ]
         for tensor, (i, kind) in zip(out[1], _places(workload.params), strict=True):
-            _their_order(kind, gradients[i][kind]).squeeze()[...] = tensor.squeeze().numpy()
+            view = _their_order(kind, gradients[i][kind])
+            view[...] = tensor.numpy().reshape(view.shape)
         return workloads.training_results(out[0].numpy(), gradients)
 
-    def contestant(layout: str) -> Contestant:
-        module, x = _in_layout(model, workload, layout)
-        parameters = list(module.parameters())
-
-        def run() -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
-            loss = functional.cross_entropy(module(x), target)
-            return loss.detach(), torch.autograd.grad(loss, parameters)
-
-        return Contestant(f"torch {layout}", run, results)
-
-    return map(contestant, ("first", "last"))
+    return Contestant(variant, run, results)

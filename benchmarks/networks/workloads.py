@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks import contestant
 from benchmarks.networks import architectures
+from benchmarks.networks import shared_architectures as shared
 from benchmarks.networks.layers import Layers, Shape, Weights
 
 Params = list[Weights]
@@ -24,13 +25,13 @@ Apply = Callable[[Params, jax.Array], jax.Array]
 class Network:
     define: Callable[[Layers, jax.Array], jax.Array]
     # torchvision's name for it, if it has one.
-    torchvision: str | None
+    torchvision: str | None = None
     example_shape: Shape = (224, 224, 3)
     train_batch: int = 8
 
 
 SUITES = {
-    "headline": {
+    "convnets": {
         "ResNet-18": Network(architectures.resnet18, "resnet18"),
         "ResNet-50": Network(architectures.resnet50, "resnet50"),
         "MobileNetV2": Network(architectures.mobilenet_v2, "mobilenet_v2"),
@@ -40,7 +41,18 @@ SUITES = {
         "2-D U-Net": Network(architectures.unet2d, None, train_batch=2),
         "3-D U-Net": Network(architectures.unet3d, None, (32, 64, 64, 1), train_batch=2),
     },
+    "transformers": {
+        "ViT-S": Network(shared.vit_small),
+        "ViT-S blocks, 1369 tokens": Network(shared.vit_blocks, None, (518, 518, 3), train_batch=2),
+        "Swin-T": Network(shared.swin_tiny),
+        "SegFormer-B0": Network(shared.segformer_b0, None, (512, 512, 3), train_batch=2),
+        "DDPM U-Net": Network(shared.ddpm_unet, None, (64, 64, 3)),
+        "Detector": Network(shared.detector, None, (640, 640, 3), train_batch=2),
+    },
     "others": {
+        "MLP-Mixer-S": Network(shared.mixer_small),
+        "MobileViT": Network(shared.mobilevit, None, (256, 256, 3)),
+        "MobileNetV3": Network(architectures.mobilenet_v3_large, "mobilenet_v3_large"),
         "RegNetY-800MF": Network(architectures.regnet_y_800mf, "regnet_y_800mf"),
         "DenseNet-121": Network(architectures.densenet121, "densenet121"),
         "ResNeXt-50": Network(architectures.resnext50, "resnext50_32x4d"),
@@ -48,6 +60,16 @@ SUITES = {
     },
 }
 NETWORKS = {name: network for suite in SUITES.values() for name, network in suite.items()}
+# Those that are raced in bfloat16 and int8 by default.
+NARROW = (
+    "ResNet-50",
+    "MobileNetV2",
+    "EfficientNet-B0",
+    "ConvNeXt-T",
+    "2-D U-Net",
+    "ViT-S",
+    "Detector",
+)
 
 
 class Workload(NamedTuple):
@@ -70,14 +92,21 @@ def load(
         remaining = iter(params)
         return network.define(Layers(lambda **_: next(remaining), train), x)
 
-    x = rng.standard_normal((batch, *(example_shape or network.example_shape)), np.float32)
+    # From a generator of its own, so that the weights are the same at every batch size.
+    x = images((batch, *(example_shape or network.example_shape)), seed=1)
     jax.eval_shape(lambda x: network.define(Layers(draw, train), x), x)
     return Workload(apply, *jax.device_put((params, x)))
 
 
+def images(shape: Shape, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
 def _draw(rng: np.random.Generator, kind: str, shape: Shape) -> np.ndarray:
     """Values with which the signal neither dies out nor overflows."""
-    if kind.endswith("kernel"):
+    if kind == "split_kernel":
+        centre, radius = 0, math.sqrt(3 / shape[0])
+    elif kind.endswith("kernel"):
         inputs = shape[-2] if kind == "transposed_kernel" else math.prod(shape[:-1])
         centre, radius = 0, math.sqrt(6 / inputs)
     else:
