@@ -53,28 +53,32 @@ class Contestant:
 
 
 def check_agreement(
-    field: Sequence[Contestant],
+    field: Sequence[Contestant], allowed: Callable[[str], float]
+) -> dict[str, float]:
+    """Each contestant's distance from the first. A race between different results would be void."""
+    ours = field[0].results(field[0].run())
+    return {entry.name: checked_distance(entry, ours, allowed) for entry in field[1:]}
+
+
+def checked_distance(
+    entry: Contestant,
+    ours: dict[str, Any],
     allowed: Callable[[str], float],
     floor: Callable[[str, dict[str, Any]], float] = lambda name, results: 0,
-) -> dict[str, float]:
-    """Each contestant's distance from the first. A race between different results would be void.
+) -> float:
+    """The largest distance among the results of one run, which it refuses beyond `allowed`.
 
-    Runs each contestant once. `allowed` gives the limit for a result, from its name. That is a
-    share of the result's mean magnitude, or of its `floor` among the first's results if larger.
+    That is a share of a result's mean magnitude, or of its `floor` among ours if that is larger.
     """
-    ours = field[0].results(field[0].run())
-    distances = {}
-    for entry in field[1:]:
-        theirs = entry.results(entry.run())
-        found = {key: _distance(theirs[key], ours[key], floor(key, ours)) for key in ours}
-        for key, distance in found.items():
-            if not distance <= allowed(key):
-                raise AssertionError(f"{entry.name}'s {key} differs from ours by {distance:.1e}")
-        distances[entry.name] = max(found.values())
-    return distances
+    theirs = entry.results(entry.run())
+    found = {key: distance(theirs[key], ours[key], floor(key, ours)) for key in ours}
+    for key, value in found.items():
+        if not value <= allowed(key):
+            raise AssertionError(f"{entry.name}'s {key} differs from ours by {value:.1e}")
+    return max(found.values())
 
 
-def _distance(theirs: Any, ours: Any, floor: float) -> float:
+def distance(theirs: Any, ours: Any, floor: float = 0) -> float:
     """In norm, because a rounding may move a sample across a pixel, and its gradient with it."""
     theirs, ours = (np.asarray(array, np.float32) for array in (theirs, ours))
     if theirs.shape != ours.shape:

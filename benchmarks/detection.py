@@ -215,7 +215,6 @@ def _run(name: str) -> dict[str, Any]:
         baseline()
     ms = timing.fastest({report.OURS: ours, **race.rivals, **race.baselines})
     return {
-        "workload": name,
         "ms": {entry: ms[entry] for entry in (report.OURS, *race.rivals)},
         "baseline_ms": {entry: ms[entry] for entry in race.baselines},
         "difference": float(difference),
@@ -241,11 +240,13 @@ def _cells(race: report.Race) -> dict[str, str]:
 def main(argv: Sequence[str]) -> None:
     names = timing.chosen(argv, FLAGS.only, _RACES)
     timing.set_up()
-    races = []
-    for number, name in enumerate(names, start=1):
-        print(f"[{number}/{len(names)}] {name}", file=sys.stderr, flush=True)
-        races.append(_run(name))
-    timing.record("benchmarks.detection", {"Pillow": PIL.__version__, **versions()}, races)
+    results = timing.Results("benchmarks.detection", {"Pillow": PIL.__version__, **versions()})
+    rows = [{"workload": name} for name in names]
+    for number, row in enumerate(rows, start=1):
+        if results.wants(row):
+            print(f"[{number}/{len(rows)}] {row['workload']}", file=sys.stderr, flush=True)
+            results.add(row, _run(row["workload"]))
+    races = results.of(rows)
     print(_table.markdown([_cells(race) for race in races]))
     for race in races:
         for baseline, ms in race["baseline_ms"].items():

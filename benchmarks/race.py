@@ -75,8 +75,6 @@ def _race(workload: Workload, mode: str, rivals: Sequence[Any]) -> dict[str, Any
         "distance": check_agreement(field, lambda _: allowed),
         "ms": timing.fastest({entry.name: entry.run for entry in field}),
         "compile_s": program.compile_seconds,
-        "operations": program.operations,
-        "moved_bytes": program.moved_bytes,
         "temporary_bytes": program.temporary_bytes,
     }
 
@@ -94,18 +92,19 @@ def main(argv: Sequence[str]) -> None:
     ]
     if not races:
         raise app.UsageError(f"--only={FLAGS.only!r} matches no workload of {FLAGS.suite}")
-    rows = []
+    versions = {k: v for rival in rivals for k, v in rival.versions().items()}
+    results, rows = timing.Results("benchmarks.race", versions), []
     for number, (layout, mode, group, name) in enumerate(races, start=1):
         workload = suite.SUITES[group][name]
         workload = dataclasses.replace(workload, channels_first=layout == "channels_first")
         row = {"workload": name, "suite": group, "operator": workload.operator}
-        row |= {"mode": mode, "data_format": layout}
-        rows.append(row | _race(workload, mode, rivals))
-        print(f"[{number}/{len(races)}] {report.progress(rows[-1])}", file=sys.stderr, flush=True)
-        jax.clear_caches()
-    versions = {k: v for rival in rivals for k, v in rival.versions().items()}
-    print(report.details(timing.record("benchmarks.race", versions, rows)))
-    print(f"\n{report.summary(rows)}")
+        rows.append(row := row | {"mode": mode, "data_format": layout})
+        if results.wants(row):
+            results.add(row, race := _race(workload, mode, rivals))
+            line = f"[{number}/{len(races)}] {report.progress(row | race)}"
+            print(line, file=sys.stderr, flush=True)
+            jax.clear_caches()
+    print(f"{report.details(results.of(rows))}\n\n{report.summary(results.of(rows))}")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ from typing import Any
 
 from jaxkernels.bench import _table, _workload
 
-OURS, PLAIN = JAX = ("jaxkernels", "plain JAX")
+# The last is what we are compared with in a narrow type.
+OURS, PLAIN, OURS_EXACT = JAX = ("jaxkernels", "plain JAX", "jaxkernels float32")
 
 _CONVOLUTIONS = {
     "layers": "layers of published networks",
@@ -64,54 +65,45 @@ def _heading(race: Race) -> str:
     return f"{race['mode']}, {race['data_format']}"
 
 
+def mean_and_weakest(ratios: Sequence[float]) -> str:
+    return f"{format_ratio(statistics.geometric_mean(ratios))} ({format_ratio(min(ratios))})"
+
+
+def plain_summary(races: Sequence[Race]) -> str:
+    """Our speed over plain JAX's for each kind of drawn layer and each type, and the weakest."""
+
+    def cell(kind: str, dtype: str) -> str:
+        ratios = [speed(r, PLAIN) for r in races if (r["kind"], r["type"]) == (kind, dtype)]
+        return mean_and_weakest(ratios) if ratios else "-"
+
+    kinds, types = (sorted({race[key] for race in races}) for key in ("kind", "type"))
+    return _table.markdown([{"layer": k} | {t: cell(k, t) for t in types} for k in kinds])
+
+
 def summary(races: Sequence[Race]) -> str:
     """A table of geometric means, each with its weakest row in brackets."""
-
-    def cell(ratios: Sequence[float]) -> str:
-        return f"{format_ratio(statistics.geometric_mean(ratios))} ({format_ratio(min(ratios))})"
-
     headings = dict.fromkeys(map(_heading, races))
     rows = [
-        {"work": name} | {h: cell(columns[h]) if h in columns else "-" for h in headings}
+        {"work": name}
+        | {h: mean_and_weakest(columns[h]) if h in columns else "-" for h in headings}
         for name, columns in speeds(races).items()
     ]
     return _table.markdown(rows) if rows else ""
 
 
-def setting(results: Mapping[str, Any]) -> str:
-    """The command, the machine and the versions."""
-    machine = results["machine"]
-    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    return (
-        f"`{results['command']}`\n\n"
-        f"{machine['cores']} cores of {machine['cpu']}: matmul {machine['matmul_gflops']:.0f} "
-        f"GFLOP/s, copy {machine['copy_gb_per_s']:.0f} GB/s. {versions}."
-    )
+def details(races: Sequence[Race]) -> str:
+    return _table.markdown([*map(_cells, races)])
 
 
-def details(results: Mapping[str, Any]) -> str:
-    """The setting and every row."""
-    machine, sections = results["machine"], [setting(results)]
-    for heading in dict.fromkeys(map(_heading, results["races"])):
-        rows = [_cells(race, machine) for race in results["races"] if _heading(race) == heading]
-        sections += [f"### {heading.capitalize()}", _table.markdown(rows)]
-    return "\n\n".join(sections)
-
-
-def _cells(race: Race, machine: Mapping[str, Any]) -> dict[str, str]:
+def _cells(race: Race) -> dict[str, str]:
     ms, rival = race["ms"][OURS], best_rival(race)
-    shares = {
-        "matmul": (race["operations"] or 0) / ms / 1e6 / machine["matmul_gflops"],
-        "copy": race["moved_bytes"] / ms / 1e6 / machine["copy_gb_per_s"],
-    }
-    bound = max(shares, key=shares.__getitem__)
     return {
         "workload": race["workload"],
+        "mode": _heading(race),
         "ms": f"{ms:.3g}",
         "best rival": rival or "-",
         "over it": format_ratio(speed(race, rival)),
         "over plain JAX": format_ratio(speed(race, PLAIN)),
-        "share of machine": f"{shares[bound]:.0%} {bound}",
         "compile s": f"{race['compile_s']:.1f}",
         "temp MB": f"{race['temporary_bytes'] / 1e6:.0f}",
     }

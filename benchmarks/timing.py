@@ -14,16 +14,18 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from absl import app, flags, logging
 
 from benchmarks import report
-from jaxkernels._src.native import system
+from jaxkernels._src.native import system, target
 from jaxkernels.bench import _measure
 
 flags.DEFINE_integer("rounds", 5, "How many turns each contestant gets.", lower_bound=1)
 flags.DEFINE_bool("reuse_memory", False, "Make glibc keep freed memory, for every contestant.")
-flags.DEFINE_string("output", None, "Write the results to this JSON file.")
+flags.DEFINE_string(
+    "output", None, "A JSON file, which gains each race that it lacks as that ends."
+)
+flags.DEFINE_bool("again", False, "Also run the races that --output has, and replace them there.")
 FLAGS = flags.FLAGS
 
 # Thread pools spin for a while after their work, which would slow the next contestant.
@@ -33,6 +35,11 @@ _TURN_MS = 50
 _LONG_CALL_MS = 5000
 # A contestant this many times slower than the leader needs no more turns.
 _HOPELESS = 4
+# Those that decide a race, by LLVM's names.
+_INSTRUCTIONS = (
+    *("avx2", "avxvnni", "avx512f", "avx512vnni", "avx512bf16", "amx-bf16", "amx-int8"),
+    *("neon", "dotprod", "i8mm", "bf16", "sve"),
+)
 
 
 def _reuse_memory() -> None:
@@ -76,31 +83,50 @@ def fastest(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
 
 
 def _machine() -> dict[str, Any]:
-    """The rates of a large matrix product and of a copy, which bound what any kernel can do."""
-    square, vector = jnp.ones((1536, 1536)), jnp.ones(4 << 20)
-    multiply, copy = jax.jit(jnp.matmul), jax.jit(jnp.negative)
-    ms = fastest({report.OURS: lambda: multiply(square, square).block_until_ready()})
-    copy_ms = fastest({report.OURS: lambda: copy(vector).block_until_ready()})
     about = pathlib.Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
-    names = re.findall(r"model name\s*: (.*)", about)
+    fields = dict(re.findall(r"^(.*?)\s*: (.*)", about, re.MULTILINE))
     return {
-        "cpu": names[0] if names else platform.processor() or platform.machine(),
+        "cpu": fields.get("model name") or platform.processor() or platform.machine(),
+        # Virtual machines give several generations one name.
+        "family": fields.get("cpu family"),
+        "model": fields.get("model") or fields.get("CPU part"),
+        "instructions": [name for name in _INSTRUCTIONS if target.features().get(name)],
         "cores": system.allowed_cores(),
-        "matmul_gflops": 2 * len(square) ** 3 / ms[report.OURS] / 1e6,
-        "copy_gb_per_s": 2 * vector.nbytes / copy_ms[report.OURS] / 1e6,
     }
 
 
-def record(
-    module: str, versions: Mapping[str, str], races: Sequence[report.Race]
-) -> dict[str, Any]:
-    """The races with what is needed to repeat them, which `--output` also gets."""
-    results = {
-        "command": shlex.join(["python", "-m", module, *sys.argv[1:]]),
-        "machine": _machine(),
-        "versions": {"jax": jax.__version__, **versions},
-        "races": races,
-    }
-    if FLAGS.output:
-        pathlib.Path(FLAGS.output).write_text(json.dumps(results, indent=1) + "\n")
-    return results
+class Results:
+    """Races, with what is needed to repeat them. They go on from `--output`, and are kept there.
+
+    A `row` is the fields that tell one race from the others.
+    """
+
+    def __init__(self, module: str, versions: Mapping[str, str]):
+        self._path = FLAGS.output and pathlib.Path(FLAGS.output)
+        self._command = shlex.join(["python", "-m", module, *sys.argv[1:]])
+        self._versions = {"jax": jax.__version__, **versions}
+        self._all = {"commands": [], "machine": _machine(), "versions": {}, "races": []}
+        if self._path and self._path.exists() and (text := self._path.read_text()):
+            self._all = json.loads(text)
+        if self._all["machine"] != _machine():
+            raise app.UsageError(
+                f"{self._path} is from another machine: remove it, or name another"
+            )
+
+    def of(self, rows: Sequence[report.Race]) -> list[report.Race]:
+        return [race for row in rows for race in self._all["races"] if row.items() <= race.items()]
+
+    def wants(self, row: report.Race) -> bool:
+        return FLAGS.again or not self.of([row])
+
+    def add(self, row: report.Race, measured: report.Race) -> None:
+        races, replaced = self._all["races"], self.of([row])
+        place = races.index(replaced[0]) if replaced else len(races)
+        races[place : place + 1] = [{**row, **measured}]
+        self._all["commands"] = list(dict.fromkeys([*self._all["commands"], self._command]))
+        self._all["versions"] |= self._versions
+        if self._path:
+            # A run that is stopped must not leave half a file.
+            draft = self._path.with_name(f"{self._path.name}.part")
+            draft.write_text(json.dumps(self._all, indent=1) + "\n")
+            draft.replace(self._path)

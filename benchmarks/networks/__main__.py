@@ -1,10 +1,14 @@
-"""Races whole networks, written in plain JAX, against PyTorch, ONNX Runtime and OpenVINO on CPU.
+"""Races whole networks, written in plain JAX, against PyTorch, ONNX Runtime, OpenVINO and MNN.
 
 Usage: python -m benchmarks.networks [flags]
 """
 
+import functools
+import importlib.metadata
+import itertools
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,114 +18,147 @@ from absl import app, flags
 import jaxkernels as jk
 from benchmarks import report, timing
 from benchmarks.contestant import Contestant
-from benchmarks.networks import table, workloads
+from benchmarks.networks import rivals, table, workloads
 
-_ENGINES = ("onnxruntime", "openvino")
-_RIVALS = ("pytorch", "torch_compile", *_ENGINES)
-
-flags.DEFINE_multi_enum("suite", ["headline"], list(workloads.SUITES), "May be repeated.")
+flags.DEFINE_multi_enum(
+    "suite",
+    None,
+    list(workloads.SUITES),
+    "May be repeated. By default, convnets and transformers, or seven of them in a narrow type.",
+)
 flags.DEFINE_string("only", "", f"An expression to find in: {', '.join(workloads.NETWORKS)}.")
 flags.DEFINE_multi_enum("mode", ["forward"], ["forward", "train"], "May be repeated.")
+flags.DEFINE_multi_enum(
+    "precision", ["float32"], ["float32", "bfloat16", "int8"], "May be repeated. No int8 training."
+)
 flags.DEFINE_multi_integer("batch", [1, 8], "Of inference; may be repeated.", lower_bound=1)
 flags.DEFINE_integer("size", None, "Of each axis of an image, in place of the network's own.", 32)
-flags.DEFINE_list("rivals", list(_RIVALS), "Besides plain JAX. Only pytorch trains.")
-flags.DEFINE_bool("plain_jax", True, "Race plain JAX too, which takes minutes on some networks.")
+flags.DEFINE_list("rivals", list(rivals.NAMES), "Besides plain JAX. Only the first two train.")
+flags.DEFINE_bool("plain_jax", True, "Race plain JAX too, in float32. It can take minutes.")
 flags.adopt_module_key_flags(timing)
 FLAGS = flags.FLAGS
 
 
-def _rivals(
-    name: str, workload: workloads.Workload, labels: jax.Array | None, versions: dict[str, str]
-) -> Iterator[Contestant]:
-    """Imports only those that the flags ask for, and adds them to `versions`."""
-    chosen = set(FLAGS.rivals) if labels is None else set(FLAGS.rivals) & {"pytorch"}
-    if not chosen:
-        return
-    from benchmarks.networks import pytorch
-    from benchmarks.rivals.pytorch import versions as torch_versions
-
-    versions |= torch_versions()
-    model = pytorch.build(name, workload, train=labels is not None)
-    if labels is not None:
-        yield from pytorch.training(model, workload, labels)
-        return
-    if "pytorch" in chosen:
-        yield from pytorch.eager(model, workload)
-    if "torch_compile" in chosen:
-        yield pytorch.compiled(model, workload)
-    if engines := [engine for engine in _ENGINES if engine in chosen]:
-        from benchmarks.rivals import onnx_engines
-
-        versions |= onnx_engines.versions(engines)
-        exported, inputs = pytorch.to_onnx(model, workload), {"x": pytorch.channels_first(workload)}
-        for engine in engines:
-            run = onnx_engines.ENGINES[engine](exported, inputs)
-            yield Contestant(engine, run, pytorch.inference_results)
-
-
-def _jax_contestant(
-    name: str,
-    function: Any,
-    args: Sequence[Any],
-    results: Callable[[Any], dict[str, Any]],
-    train: bool,
-) -> tuple[Contestant, int | None]:
-    """Makes the first call. Also returns the bytes of a training step's temporary arrays."""
-    entry = Contestant(name, lambda: jax.block_until_ready(function(*args)), results)
-    entry.run()
-    return entry, function.lower(
-        *args
-    ).compile().memory_analysis().temp_size_in_bytes if train else None
-
-
-def _race(name: str, mode: str, batch: int, versions: dict[str, str]) -> dict[str, Any]:
-    train = mode == "train"
-    *extents, channels = workloads.NETWORKS[name].example_shape
-    shape = (*(FLAGS.size or extent for extent in extents), channels)
-    apply, params, x = workload = workloads.load(name, batch, train=train, example_shape=shape)
-    labels = workloads.labels(workload) if train else None
-
-    def results(out: Any) -> dict[str, Any]:
-        return workloads.training_results(*out) if train else {"y": out}
-
-    start = time.perf_counter()
-    if train:
-        plain, args = workloads.training_step(apply), (params, x, labels)
-        in_jax = [_jax_contestant(report.OURS, jax.jit(jk.accelerate(plain)), args, results, train)]
+def _inference(name: str, workload: workloads.Workload, precision: str) -> tuple[Contestant, None]:
+    apply, params, x = workload
+    if name == report.PLAIN:
+        call = functools.partial(jax.jit(apply), params)
+    elif precision == "int8":
+        call = jk.quantize(apply, params, samples=workloads.samples(workload), tolerance=None)
     else:
-        plain, args = apply, (params, x)
-        in_jax = [_jax_contestant(report.OURS, jk.prepare(apply, params), (x,), results, train)]
+        call = jk.prepare(apply, params, **_option(precision))
+    return Contestant(name, lambda: jax.block_until_ready(call(x)), lambda y: {"y": y}), None
+
+
+def _training(name: str, workload: workloads.Workload, precision: str) -> tuple[Contestant, int]:
+    """Also returns the bytes of the step's temporary arrays."""
+    step = workloads.training_step(workload.apply)
+    step = step if name == report.PLAIN else jk.accelerate(step, **_option(precision))
+    args = workload.params, workload.x, workloads.labels(workload)
+    compiled = jax.jit(step).lower(*args).compile()
+    entry = Contestant(
+        name,
+        lambda: jax.block_until_ready(compiled(*args)),
+        lambda out: workloads.training_results(*out),
+    )
+    return entry, compiled.memory_analysis().temp_size_in_bytes
+
+
+def _option(precision: str) -> dict[str, str]:
+    return {} if precision == "float32" else {"precision": precision}
+
+
+def _race(
+    workload: workloads.Workload, mode: str, precision: str, makers: dict[str, Callable[[], Any]]
+) -> dict[str, Any]:
+    enter, exact = _training if mode == "train" else _inference, precision == "float32"
+    start = time.perf_counter()
+    in_jax = [enter(report.OURS, workload, precision)]
+    in_jax[0][0].run()
     compile_seconds = time.perf_counter() - start
-    if FLAGS.plain_jax:
-        in_jax.append(_jax_contestant(report.PLAIN, jax.jit(plain), args, results, train))
-    field = [*(entry for entry, _ in in_jax), *_rivals(name, workload, labels, versions)]
+    if FLAGS.plain_jax or not exact:
+        in_jax.append(enter(report.PLAIN if exact else report.OURS_EXACT, workload, "float32"))
+    field = [entry for entry, _ in in_jax]
+    reference = field[0 if exact else 1]
+    expected = reference.results(reference.run())
+    measure = workloads.distance if exact else workloads.narrow_error
+    errors = {entry.name: measure(entry, expected) for entry in field if entry is not reference}
+    left_out = {}
+    for name, make in makers.items():
+        try:
+            entry = make()
+            errors[name] = measure(entry, expected)
+            field.append(entry)
+        except Exception as error:  # Each library has errors of its own.
+            left_out[name] = f"{type(error).__name__}: {error}"[:300]
+    if makers and len(left_out) == len(makers):
+        raise RuntimeError(f"no rival is left, so our own result is in doubt: {left_out}")
     return {
-        "workload": name,
-        "mode": mode,
-        "input": x.shape,
-        "distance": workloads.check_agreement(field),
+        "distance" if exact else "error": errors,
+        "left_out": left_out,
         "ms": timing.fastest({entry.name: entry.run for entry in field}),
         "compile_s": compile_seconds,
         "temporary_bytes": {entry.name: size for entry, size in in_jax},
     }
 
 
+def _names(precision: str) -> Sequence[str]:
+    if FLAGS.only and not FLAGS.suite:
+        return list(workloads.NETWORKS)
+    if precision != "float32" and not FLAGS.suite:
+        return workloads.NARROW
+    return [
+        n for suite in FLAGS.suite or ("convnets", "transformers") for n in workloads.SUITES[suite]
+    ]
+
+
+def _plan(argv: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """The races of one network follow each other, so that they share its rivals' models."""
+    chosen = {p: timing.chosen(argv, FLAGS.only, _names(p)) for p in FLAGS.precision}
+    for name, mode in itertools.product(
+        dict.fromkeys(itertools.chain(*chosen.values())), FLAGS.mode
+    ):
+        network = workloads.NETWORKS[name]
+        *extents, channels = network.example_shape
+        batches = [network.train_batch] if mode == "train" else FLAGS.batch
+        for batch, precision in itertools.product(batches, chosen):
+            if name in chosen[precision] and (mode, precision) != ("train", "int8"):
+                shape = [batch, *(FLAGS.size or extent for extent in extents), channels]
+                yield {"workload": name, "mode": mode, "precision": precision, "input": shape}
+
+
 def main(argv: Sequence[str]) -> None:
-    if not set(FLAGS.rivals) <= set(_RIVALS):
-        raise app.UsageError(f"--rivals takes only {', '.join(_RIVALS)}")
-    names = timing.chosen(argv, FLAGS.only, [n for s in FLAGS.suite for n in workloads.SUITES[s]])
+    if not set(FLAGS.rivals) <= set(rivals.NAMES):
+        raise app.UsageError(f"--rivals takes only {', '.join(rivals.NAMES)}")
+    if not (plan := list(_plan(argv))):
+        raise app.UsageError("int8 is raced only with --mode=forward")
+    try:
+        versions = rivals.versions(FLAGS.rivals)
+    except importlib.metadata.PackageNotFoundError as error:
+        raise app.UsageError(f"install {error.name}, or leave it out of --rivals") from None
     timing.set_up()
-    plan = [(n, "forward", batch) for batch in FLAGS.batch for n in names]
-    plan += [(n, "train", workloads.NETWORKS[n].train_batch) for n in names]
-    plan = [(name, mode, batch) for name, mode, batch in plan if mode in FLAGS.mode]
-    races, versions = [], {}
-    for number, (name, mode, batch) in enumerate(plan, start=1):
-        races.append(race := _race(name, mode, batch, versions))
-        line = f"[{number}/{len(plan)}] {name}, {table.heading(race)}: {report.standing(race)}"
-        print(line, file=sys.stderr, flush=True)
-        jax.clear_caches()
-    timing.record("benchmarks.networks", versions, races)
-    print(f"{table.details(races)}\n\n{table.summary(races)}")
+    results, failed = timing.Results("benchmarks.networks", versions), []
+    pending = [row for row in plan if results.wants(row)]
+    for (name, mode), rows in itertools.groupby(pending, lambda r: (r["workload"], r["mode"])):
+        others = rivals.Rivals(name, FLAGS.rivals, train=mode == "train")
+        for row in rows:
+            title = f"[{pending.index(row) + 1}/{len(pending)}] {name}, {table.heading(row)}"
+            (batch, *shape), precision = row["input"], row["precision"]
+            workload = workloads.load(name, batch, train=mode == "train", example_shape=(*shape,))
+            try:
+                race = _race(workload, mode, precision, others.makers(workload, precision))
+            except Exception:  # The other races are still worth their time.
+                traceback.print_exc()
+                failed.append(title)
+                continue
+            results.add(row, race)
+            notes = "".join(f"\n  without {n}: {why}" for n, why in race["left_out"].items())
+            print(f"{title}: {report.standing(race)}{notes}", file=sys.stderr, flush=True)
+            jax.clear_caches()
+    if races := results.of(plan):
+        print(f"{table.details(races)}\n\n{table.summary(races)}")
+    if failed:
+        sys.exit(f"These races failed: {'; '.join(failed)}")
 
 
 if __name__ == "__main__":

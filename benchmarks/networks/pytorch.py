@@ -22,7 +22,7 @@ from benchmarks.networks.workloads import Params, Workload
 _KERNELS = ("kernel", "transposed_kernel", "split_kernel", "merge_kernel")
 _KINDS = (*_KERNELS, "embedding", "scale", "bias", "mean", "variance")
 # Each way to run PyTorch, with its memory format.
-VARIANTS = {"torch first": "first", "torch last": "last", "torch.compile": "last"}
+_LAYOUTS = {"torch first": "first", "torch last": "last", "torch.compile": "last"}
 _UNETS = (architectures.unet2d, architectures.unet3d)
 
 
@@ -149,8 +149,8 @@ def _compiled(function: Callable[..., Any], *, freezing: bool) -> Callable[..., 
 def inference(
     model: nn.Module, workload: Workload, variant: str, precision: str = "float32"
 ) -> Contestant:
-    """`variant` is a key of `VARIANTS`. In bfloat16 the whole model is converted."""
-    model, x = _in_layout(model, workload, VARIANTS[variant])
+    """`variant` is a key of `_LAYOUTS`. In bfloat16 the whole model is converted."""
+    model, x = _in_layout(model, workload, _LAYOUTS[variant])
     if precision == "bfloat16":
         model, x = copy.deepcopy(model).bfloat16(), x.bfloat16()
     call = _compiled(model, freezing=True) if variant == "torch.compile" else model
@@ -159,20 +159,22 @@ def inference(
 
 
 def to_onnx(model: nn.Module, workload: Workload) -> bytes:
-    """A channels-first model whose input is `x`."""
+    """A channels-first model whose input is `x`, and whose output is `y`."""
     file, x = io.BytesIO(), torch.from_numpy(channels_first(workload.x))
     # It warns of each size that becomes a constant, as we want all to.
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        torch.onnx.export(model, (x,), file, input_names=["x"], opset_version=20, dynamo=False)
+        torch.onnx.export(
+            model, (x,), file, input_names=["x"], output_names=["y"], opset_version=20, dynamo=False
+        )
     return file.getvalue()
 
 
 def training(
-    model: nn.Module, workload: Workload, labels: Any, variant: str, precision: str = "float32"
+    model: nn.Module, workload: Workload, variant: str, precision: str = "float32"
 ) -> Contestant:
-    """`variant` is a key of `VARIANTS`. In bfloat16 the step runs under autocast."""
-    target = torch.tensor(np.asarray(labels), dtype=torch.int64)
-    model, x = _in_layout(model, workload, VARIANTS[variant])
+    """`variant` is a key of `_LAYOUTS`. In bfloat16 the step runs under autocast."""
+    target = torch.tensor(np.asarray(workloads.labels(workload)), dtype=torch.int64)
+    model, x = _in_layout(model, workload, _LAYOUTS[variant])
     parameters = list(model.parameters())
 
     def loss_of(x: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """The layers of `layers.Layers` on PyTorch's own operators, for the networks defined once.
 
-An image is `(batch, channels, rows, columns)`, in either memory format. Sizes come from the weights.
+An image is `(batch, channels, rows, columns)`, in either memory format.
 """
 
 from collections.abc import Callable, Iterator, Sequence

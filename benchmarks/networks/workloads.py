@@ -70,6 +70,9 @@ NARROW = (
     "ViT-S",
     "Detector",
 )
+# Zeros have an error of 1, and an unrelated result one of 1.4.
+_GARBAGE = 0.7
+_SAMPLES = 16
 
 
 class Workload(NamedTuple):
@@ -100,6 +103,12 @@ def load(
 
 def images(shape: Shape, seed: int) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def samples(workload: Workload) -> list[np.ndarray]:
+    """Batches for a quantizer to observe, without the one that is raced."""
+    count = math.ceil(_SAMPLES / len(workload.x))
+    return [images(workload.x.shape, seed=2 + number) for number in range(count)]
 
 
 def _draw(rng: np.random.Generator, kind: str, shape: Shape) -> np.ndarray:
@@ -139,8 +148,29 @@ def training_results(loss: Any, gradients: list[dict[str, Any]]) -> dict[str, An
     }
 
 
-def check_agreement(field: Sequence[contestant.Contestant]) -> dict[str, float]:
-    return contestant.check_agreement(field, _tolerance, _floor)
+def distance(entry: contestant.Contestant, expected: dict[str, Any]) -> float:
+    """How far a float32 contestant is from ours. It raises if they disagree."""
+    return contestant.checked_distance(entry, expected, _tolerance, _floor)
+
+
+def narrow_error(entry: contestant.Contestant, expected: dict[str, Any]) -> float:
+    """The relative L2 distance from float32, of the output or of all gradients together.
+
+    It raises for garbage. Batch statistics magnify roundings, so gradients need only be finite.
+    """
+    found = entry.results(entry.run())
+
+    def error(names: Sequence[str]) -> float:
+        if any(np.shape(found[name]) != np.shape(expected[name]) for name in names):
+            return math.inf
+        theirs, exact = (np.concatenate([np.ravel(r[n]) for n in names]) for r in (found, expected))
+        return math.sqrt(np.square(theirs - exact).sum() / np.square(exact).sum())
+
+    overall = error([name for name in expected if name != "loss"])
+    decisive = error(["loss"]) if "loss" in expected else overall
+    if not (decisive < _GARBAGE and math.isfinite(overall)):
+        raise AssertionError(f"{entry.name} differs from float32 by {max(overall, decisive):.1e}")
+    return overall
 
 
 def _tolerance(result: str) -> float:

@@ -5,6 +5,9 @@ Each also gets the model between two transposes, which lets it keep a channels-l
 
 import importlib
 import os
+import pathlib
+import tempfile
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -39,8 +42,8 @@ _SIMPLE = {
 }
 
 
-def versions(engines: Iterable[str] = ("onnxruntime", "openvino")) -> dict[str, str]:
-    return {name: importlib.import_module(name).__version__.split("-")[0] for name in engines}
+def versions() -> dict[str, str]:
+    return {name: importlib.import_module(name).__version__.split("-")[0] for name in _ENGINES}
 
 
 def contestants(task: Task) -> Iterator[Contestant]:
@@ -65,28 +68,53 @@ def _engines(task: Task, layout: str) -> Iterator[Contestant]:
     def results(y: Any) -> dict[str, Any]:
         return {"y": data_format.from_channels_last(np.asarray(y), last)}
 
-    for name, load in ENGINES.items():
+    for name, load in _ENGINES.items():
         yield Contestant(f"{name} {layout}", load(model, inputs), results)
 
 
-def _on_onnxruntime(model: bytes, inputs: dict[str, Any]) -> Callable[[], Any]:
+def on_onnxruntime(model: bytes, inputs: dict[str, Any]) -> Callable[[], Any]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = _THREADS
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return lambda: session.run(None, inputs)[0]
 
 
-def _on_openvino(model: bytes, inputs: dict[str, Any]) -> Callable[[], Any]:
+def on_openvino(
+    model: bytes, inputs: dict[str, Any], precision: str = "float32"
+) -> Callable[[], Any]:
     import openvino  # Here, so that a machine without it can race ONNX Runtime.
 
     core = openvino.Core()
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": _THREADS}
+    settings: dict[str, Any] = {"INFERENCE_NUM_THREADS": _THREADS}
+    # Around a quantized model's integer layers, it uses the type that it prefers.
+    if precision != "int8":
+        settings["INFERENCE_PRECISION_HINT"] = {"float32": "f32", "bfloat16": "bf16"}[precision]
     request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
     return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
 
 
 # Each loads a model, and returns the call that gives its first output.
-ENGINES = {"onnxruntime": _on_onnxruntime, "openvino": _on_openvino}
+_ENGINES = {"onnxruntime": on_onnxruntime, "openvino": on_openvino}
+
+
+def quantized(model: bytes, samples: Iterable[dict[str, Any]]) -> bytes:
+    """From ONNX Runtime's static quantizer, with a scale for each channel of the weights."""
+    from onnxruntime import quantization
+
+    remaining = iter(samples)
+    with tempfile.TemporaryDirectory() as folder:
+        source, result = pathlib.Path(folder, "float32.onnx"), pathlib.Path(folder, "int8.onnx")
+        source.write_bytes(model)
+        # It folds constants and norms first, as its manual advises.
+        quantization.quant_pre_process(source, source, skip_symbolic_shape=True)
+        quantization.quantize_static(
+            source,
+            result,
+            types.SimpleNamespace(get_next=lambda: next(remaining, None)),
+            per_channel=True,
+            activation_type=quantization.QuantType.QUInt8,
+        )
+        return result.read_bytes()
 
 
 def _model(task: Task, inputs: dict[str, Any], last: bool) -> onnx.ModelProto:

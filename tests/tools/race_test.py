@@ -1,4 +1,4 @@
-"""`python -m benchmarks.race` runs, on tiny workloads, and refuses results that differ."""
+"""The races of single layers run, on small workloads, and refuse results that differ."""
 
 import importlib.util
 import json
@@ -50,6 +50,15 @@ class RaceTest(parameterized.TestCase):
         for race in (forward, train):
             self.assertCountEqual([*race["distance"], "jaxkernels"], race["ms"])
             self.assertLess(race["distance"]["plain JAX"], 1e-5)
+
+    def test_the_race_against_plain_jax_puts_its_worst_draws_first(self):
+        output = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "results.json")
+        command = [sys.executable, "-m", "benchmarks.plain", "--count=3", "--rounds=1"]
+        table = subprocess.check_output([*command, f"--output={output}"], cwd=_ROOT, text=True)
+        races = json.loads(output.read_text())["races"]
+        races.sort(key=lambda race: race["ms"]["plain JAX"] / race["ms"]["jaxkernels"])
+        printed = [int(line.split("|")[1]) for line in table.splitlines()[2:5]]
+        self.assertEqual(printed, [race["draw"] for race in races])
 
     @parameterized.parameters(([1, 2.1],), ([1, np.nan],), ([1, 2, 0],))
     def test_a_rival_with_another_result_stops_the_race(self, y):
