@@ -32,9 +32,7 @@ def _seeds(first, count):
 
 
 class DrawnProgramsTest(support.TestCase):
-    def setUp(self):
-        super().setUp()
-        self.compile_quickly()
+    # Not compiled quickly: XLA's older emitters lose gradients themselves, after a maximum.
 
     def draw(self, seed, **options):
         # Which values are stored, and by whom, depends on what counts as a small array.

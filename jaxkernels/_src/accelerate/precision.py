@@ -20,7 +20,9 @@ def _gains(eqn: JaxprEqn) -> bool:
         return operands.may_round(own.spec.precision) and own.spec.in_channels > own.spec.groups
     if kind(eqn) == "conv_general_dilated":
         inputs = type_of(eqn.invars[1]).shape[eqn.params["dimension_numbers"].rhs_spec[1]]
-        is_depthwise = inputs == 1 or eqn.params["batch_group_count"] > 1
+        is_depthwise = (
+            inputs == 1 < eqn.params["feature_group_count"] or eqn.params["batch_group_count"] > 1
+        )
         return operands.may_round(eqn.params["precision"]) and not is_depthwise
     return operands.may_round(eqn.params["precision"])
 

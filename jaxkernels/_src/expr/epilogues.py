@@ -110,7 +110,11 @@ class _Chain:
         step = reader.read(result, view, lambda variable: variable is result)
         new = reader.arguments[len(self._reader.arguments) :]
         tensors = sum(argument.size >= view.size for argument in reader.arguments)
-        if tensors > _MAX_TENSORS or not all(map(self._can_read, new)):
+        if (
+            step not in reader.variables
+            or tensors > _MAX_TENSORS
+            or not all(map(self._can_read, new))
+        ):
             return False
         self._reader, self._values[result] = reader, (step, view)
         return True

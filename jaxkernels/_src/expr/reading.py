@@ -160,7 +160,11 @@ class Reader:
         dtype, eqn = dtype_of(atom), self.graph.producer(atom)
         if (number := self.graph.constant(atom)) is not None:
             return Step("constant", dtype, (), number.hex())
-        if eqn and (inlined(atom) or _widens(eqn)) and (step := self._computed(eqn, view, inlined, start)):
+        if (
+            eqn
+            and (inlined(atom) or _widens(eqn))
+            and (step := self._computed(eqn, view, inlined, start))
+        ):
             return step
         self.arguments.append(self._argument(atom, view, start))
         return Step("operand", dtype, (), len(self.arguments) - 1)
