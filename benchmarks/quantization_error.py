@@ -101,7 +101,7 @@ class TorchViT(torch.nn.Module):
             return functional.layer_norm(x, (768,), *pair(name), plain_vit.EPSILON)
 
         x = functional.conv2d(x, *pair("embeddings.patch_embeddings.projection"), plain_vit.PATCH)
-        x = torch.cat([weights["embeddings.cls_token"], x.flatten(2).mT], 1)
+        x = torch.cat([weights["embeddings.cls_token"], x.flatten(2).transpose(-1, -2)], 1)
         x = x + weights["embeddings.position_embeddings"]
         for layer in (f"encoder.layer.{number}" for number in range(plain_vit.LAYERS)):
             y = norm(f"{layer}.layernorm_before", x)
@@ -111,7 +111,7 @@ class TorchViT(torch.nn.Module):
                 .transpose(1, 2)
                 for name in ("query", "key", "value")
             )
-            y = ((query @ key.mT / 8).softmax(-1) @ value).transpose(1, 2).flatten(2)
+            y = ((query @ key.transpose(-1, -2) / 8).softmax(-1) @ value).transpose(1, 2).flatten(2)
             x = x + functional.linear(y, *pair(f"{layer}.attention.output.dense"))
             y = norm(f"{layer}.layernorm_after", x)
             y = functional.gelu(functional.linear(y, *pair(f"{layer}.intermediate.dense")))

@@ -2,14 +2,22 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxkernels._src.accelerate import folding, loops, precision
-from jaxkernels._src.accelerate.rules import convolutions, padding, pools, products, separable
+from jaxkernels._src.accelerate.rules import (
+    convolutions,
+    padding,
+    pools,
+    products,
+    resizes,
+    separable,
+)
 from jaxkernels._src.accelerate.rules.match import Context, Match
-from jaxkernels._src.expr import epilogues, fusing, prologues, sweeps
-from jaxkernels._src.graph import building, editing, flattening, simplifying
+from jaxkernels._src.expr import epilogues, fusing, prologues, reading, sweeps
+from jaxkernels._src.graph import building, editing, flattening, meshes, simplifying
 from jaxkernels._src.graph.building import Replacement
 from jaxkernels._src.graph.equations import Atom, kind
 from jaxkernels._src.graph.indexed import Graph
@@ -52,8 +60,9 @@ def rewrite(
     `copied_bytes` of the room for packed weights are spent already. With `may_round`, float32
     layers may multiply in bfloat16.
     """
-    flat = building.rewritten(flattening.flattened(jaxpr), simplifying.as_move)
-    context = context_of(simplifying.shared(flat), arguments)
+    flat = building.rewritten(meshes.unsharded(flattening.flattened(jaxpr)), simplifying.as_move)
+    flat = simplifying.with_late_broadcasts(flat, reading.is_elementwise)
+    context = context_of(resizes.taken(context_of(simplifying.shared(flat), arguments)), arguments)
     flat = precision.narrowed(
         context, may_round, lambda e: isinstance(match(e, context), Replacement)
     )
@@ -73,10 +82,12 @@ def rewrite(
     return building.rewritten(flat, _without_reshapes)
 
 
-@functools.cache
-def with_precision(name: str | None) -> Callable[..., Jaxpr]:
-    """`rewrite` for the option `precision`. JAX's caches need the same object each time."""
-    return functools.partial(rewrite, may_round=True) if name else rewrite
+def rewrite_in_bfloat16(jaxpr: Jaxpr, *args: Any) -> Jaxpr:
+    return rewrite(jaxpr, *args, may_round=True)
+
+
+# An accelerated function around this one must not take it over, and lose the option.
+flattening.KEPT_APART.add(rewrite_in_bfloat16)
 
 
 def _without_reshapes(graph: Graph, eqn: JaxprEqn) -> JaxprEqn | None:

@@ -110,7 +110,11 @@ class _Chain:
         step = reader.read(result, view, lambda variable: variable is result)
         new = reader.arguments[len(self._reader.arguments) :]
         tensors = sum(argument.size >= view.size for argument in reader.arguments)
-        if tensors > _MAX_TENSORS or not all(map(self._can_read, new)):
+        if (
+            step not in reader.variables
+            or tensors > _MAX_TENSORS
+            or not all(map(self._can_read, new))
+        ):
             return False
         self._reader, self._values[result] = reader, (step, view)
         return True
@@ -161,6 +165,7 @@ class _Chain:
         epilogue, arguments, computed = self._reader.finish(stored)
         order.computed += computed
         order.fused.update(computed)
+        order.taken.update(id(self._graph.producer(variable)) for variable in computed)
         results = [self._reader.variables[step] for step in stored]
         layouts = [(self._values[v][1], type_of(v).shape) for v in results]
         whole = dataclasses.replace(self._layer, epilogue=epilogue)

@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxkernels._src.expr import expression, operations, products
 from jaxkernels._src.expr.expression import Expression, Operand, Step
-from jaxkernels._src.graph import views
+from jaxkernels._src.graph import meshes, views
 from jaxkernels._src.graph.equations import Atom, kind, type_of
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.graph.views import View
@@ -28,7 +28,7 @@ _DTYPE_NAMES: dict[Any, str] = {jax.numpy.dtype(name): name for name in _DTYPES}
 def dtype_of(atom: Atom) -> str:
     """`""` unless a kernel can hold this array's elements."""
     aval = type_of(atom)
-    is_plain = isinstance(aval, jax.core.ShapedArray) and not aval.sharding.mesh.explicit_axes
+    is_plain = isinstance(aval, jax.core.ShapedArray) and not meshes.is_explicitly_sharded(aval)
     return _DTYPE_NAMES.get(aval.dtype, "") if is_plain and aval.size else ""
 
 
@@ -40,6 +40,13 @@ def is_elementwise(eqn: JaxprEqn) -> bool:
     if name == "bitcast_convert_type":
         return set(dtypes) == {"float32", "int32"}
     return name != "select_n" or len(eqn.invars) == 3
+
+
+def _widens(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` converts to a wider type, so that its argument takes less time to read."""
+    if kind(eqn) != "convert_element_type" or not is_elementwise(eqn):
+        return False
+    return bool(type_of(eqn.invars[0]).dtype.itemsize < type_of(eqn.outvars[0]).dtype.itemsize)
 
 
 class Argument(NamedTuple):
@@ -153,7 +160,11 @@ class Reader:
         dtype, eqn = dtype_of(atom), self.graph.producer(atom)
         if (number := self.graph.constant(atom)) is not None:
             return Step("constant", dtype, (), number.hex())
-        if eqn and inlined(atom) and (step := self._computed(eqn, view, inlined, start)):
+        if (
+            eqn
+            and (inlined(atom) or _widens(eqn))
+            and (step := self._computed(eqn, view, inlined, start))
+        ):
             return step
         self.arguments.append(self._argument(atom, view, start))
         return Step("operand", dtype, (), len(self.arguments) - 1)

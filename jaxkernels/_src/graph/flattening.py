@@ -23,9 +23,14 @@ _CALLS = {
     "eval_jaxpr": "call_jaxpr",
     "deferred": "jaxpr",
 }
+# The rewrites whose deferred programs are not inlined into others.
+KEPT_APART: set[editing.Rewrite] = set()
 # These return their argument, once no transformation is left to tell the difference.
 _IDENTITIES = ("copy", "stop_gradient", "name")
-_LAYERS = ("conv_general_dilated", "dot_general", "reduce_", "select_and_scatter", "native")
+_LAYERS = (
+    *("conv_general_dilated", "dot_general", "reduce_", "select_and_scatter", "native"),
+    *("gather", "scatter-add"),
+)
 _READERS = (
     *("conv_general_dilated", "dot_general", "reduce_window", "select_and_scatter", "native"),
     *("fft", "optimization_barrier", "scatter", "sort", "top_k"),
@@ -59,7 +64,7 @@ def _callee(eqn: JaxprEqn) -> tuple[Any, Sequence[Atom]] | None:
     if eqn.primitive.name == editing.HIGH_LEVEL:
         expand = functools.partial(eqn.primitive.to_lojax, **params)
         return jax.make_jaxpr(expand)(*map(type_of, eqn.invars)), eqn.invars
-    if name in _CALLS:
+    if name in _CALLS and params.get("rewrite") not in KEPT_APART:
         return params[_CALLS[name]], eqn.invars
     if name == "remat2" and not params["differentiated"]:
         return params["jaxpr"], eqn.invars
