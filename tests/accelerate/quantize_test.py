@@ -2,6 +2,7 @@
 
 import gc
 import io
+import re
 import sys
 
 import jax
@@ -12,6 +13,7 @@ from jax import lax
 from jax.experimental import serialize_executable
 
 import jaxkernels as jk
+from jaxkernels._src.accelerate.quantize import rounding
 from jaxkernels._src.accelerate.quantize.api import quantize
 
 
@@ -39,8 +41,9 @@ def distance(got, want):
 
 def types(run, *args):
     """Of each layer, `int8` or `float: why`."""
-    scopes = (row.scope.split("/") for row in jk.explain(run, *args).rows)
-    return [own for parts in scopes for own in parts if own.startswith(("int8", "float: "))]
+    rows = (row for row in jk.explain(run, *args).rows if "pool" not in row.operation)
+    reasons = [(row, re.search("float: .*", row.note)) for row in rows]
+    return [why[0] if why else row.dtype for row, why in reasons if why or "int8" in row.dtype]
 
 
 def checked(fun, *weights, shape, layers, bound=0.03, dtype=np.float32):
@@ -91,7 +94,7 @@ def test_other_shapes(run):
 def test_explain_gives_types_and_reasons(run):
     floats = [own for own in types(run, IMAGES) if own != "int8"]
     assert floats == ["float: it is depthwise", "float: it is too small to gain"]
-    assert jk.explain(run, IMAGES).rows[0].scope.startswith("stem/int8")
+    assert jk.explain(run, IMAGES).rows[0].scope == "stem"
 
 
 def test_images_stay_narrow(run):
@@ -129,7 +132,31 @@ def test_values_beyond_the_range_are_clipped():
     x = abs(normal(0, 32, 64))
     run = quantize(dense, np.eye(64, dtype=np.float32), samples=[x])
     assert (run(x + 1e6) >= 0.99 * x.max(0)).all()
-    assert run(x + 1e6).max() < 1.01 * x.max()
+    np.testing.assert_array_equal(run(x + 100), run(x + 1e6))
+
+
+def test_few_samples_leave_room_for_larger_values():
+    x, weight = np.maximum(normal(0, 32, 64), 0), kernel(1, 64, 64)
+    assert distance(quantize(dense, weight, samples=[x])(3 * x), 3 * x @ weight) < 0.02
+
+
+def test_normalised_pixels_lose_nothing():
+    pixels = np.random.default_rng(0).integers(256, size=(1, 32, 32, 3))
+    x = np.float32((pixels - [124, 116, 104]) / [58, 57, 59])
+    weight = np.zeros((3, 3, 3, 3), np.float32)
+    weight[0, 0] = np.eye(3)
+    run = quantize(lambda x: conv(x, weight), samples=[x])
+    np.testing.assert_allclose(run(x), conv(x, weight), atol=1e-5)
+
+
+def test_rounding_errors_cancel_where_inputs_are_alike():
+    weight, mixing = kernel(0, 256, 64), kernel(1, 4, 256)
+    samples = normal(2, 4, 256, 4) @ mixing
+    step = abs(weight).max(0) / 127
+    plain = distance(samples @ (np.round(weight / step) * step), samples @ weight)
+    covariance = np.float64(mixing.T @ mixing)
+    codes = rounding.with_errors_passed_on((weight / step).T, covariance).T
+    assert distance(samples @ (codes * step), samples @ weight) < plain / 4
 
 
 def test_outliers_are_balanced_and_means_cost_nothing():
@@ -166,7 +193,7 @@ def test_a_stack_of_layers_under_scan():
     def model(weights, x):
         return lax.scan(lambda x, w: (8 * jax.nn.relu(x @ w), x[0]), x, weights, reverse=True)[0]
 
-    checked(model, normal(0, 3, 64, 64), shape=(32, 64), layers=3)
+    checked(model, normal(0, 3, 64, 64), shape=(256, 64), layers=3)
 
 
 def test_loops_and_conditionals():

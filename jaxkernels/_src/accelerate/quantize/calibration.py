@@ -19,8 +19,8 @@ from jaxkernels._src.graph.equations import kind, type_of
 
 # At 1 every channel would just fill its codes, and the weights would bear all their differences.
 _BALANCE = 0.7
-# A channel that was quiet on the samples still gets room for this much of the median's influence.
-_LEAST_INFLUENCE = 1
+# See `_least_influence`.
+_BUSY_QUANTILE, _MOST_OVER_MEDIAN = 0.95, 8
 # See `_headroom`.
 _SIGNED_ROOM, _RECTIFIED_ROOM, _MOST_ROOM = 3, 30, 6
 _MOST_COLOURS = 4
@@ -120,8 +120,7 @@ def _grid(group: Sequence[Layer], seen: Summary, is_padded: bool) -> Grid:
     width = np.maximum(width, 1e-3 * np.abs(seen.mean))
     reach = np.max([_reach(layer, width) for layer in group], 0)
     influence = reach * width
-    typical = np.median(influence[influence > 0]) if influence.any() else 1
-    influence = np.maximum(influence, _LEAST_INFLUENCE * typical)
+    influence = np.maximum(influence, _least_influence(influence, is_signed))
     with np.errstate(divide="ignore"):
         span = np.minimum(influence**_BALANCE / reach, width.max() or 1)
     span *= _headroom(seen, is_signed)
@@ -130,9 +129,21 @@ def _grid(group: Sequence[Layer], seen: Summary, is_padded: bool) -> Grid:
     if is_shifted:
         # The spare room goes mostly to the side with the longer tail.
         below = np.divide(seen.mean - seen.low, width, out=zero + 0.5, where=width > 0)
-        zero = np.round(((span - width) * below.clip(0, 1) - seen.low) / step)
+        lowest = seen.low - (span - width) * below.clip(0, 1)
+        # Room far under every channel's lowest value would be wasted, as after a GELU.
+        zero = np.round(-np.maximum(lowest, 2 * seen.low.min()) / step)
     noise = np.sum(step[width > 0] ** 2) / 12
     return Grid(dtype, step, zero, noise <= _RESIDUAL_ERROR**2 * seen.squares.sum() / seen.rows)
+
+
+def _least_influence(influence: Numbers, is_signed: bool) -> float:
+    """A channel that was quiet on the samples gets room to be as loud as the others.
+
+    After a GELU most channels are quiet, so the busy ones are the measure, though not the outliers.
+    """
+    live = influence[influence > 0] if influence.any() else np.ones(1)
+    median, busy = np.quantile(live, [0.5, _BUSY_QUANTILE])
+    return float(min(busy, _MOST_OVER_MEDIAN * median) if is_signed else median)
 
 
 def _headroom(seen: Summary, is_signed: bool) -> float:
