@@ -41,9 +41,13 @@ def distance(got, want):
 
 def types(run, *args):
     """Of each layer, `int8` or `float: why`."""
-    rows = (row for row in jk.explain(run, *args).rows if "pool" not in row.operation)
+    rows = (
+        row
+        for row in jk.explain(run, *args).rows
+        if re.match("conv|dense|dot|mat|att", row.operation)
+    )
     reasons = [(row, re.search("float: .*", row.note)) for row in rows]
-    return [why[0] if why else row.dtype for row, why in reasons if why or "int8" in row.dtype]
+    return [why[0] if why else "int8" for row, why in reasons if why or "int8" in row.dtype]
 
 
 def checked(fun, *weights, shape, layers, bound=0.03, dtype=np.float32):

@@ -111,7 +111,8 @@ def _observe(
 ) -> list[Network]:
     """Fills `kept` and `seen`, and returns a network for each shape of sample."""
     places: dict[prepared.Program, int] = {}
-    networks, observers = [], []
+    networks: list[Network] = []
+    observers = []
     for number, sample in enumerate(_with_bar(samples, "observing")):
         program, arrays = exact.program(*(sample if type(sample) is tuple else [sample]))
         if not all(np.isfinite(x).all() for x in arrays if nans.is_float(jax.typeof(x))):

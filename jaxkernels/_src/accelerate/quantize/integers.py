@@ -195,7 +195,8 @@ class _Writing(replay.Replay):
         """The convolution itself would pad with the code 0, which on this `grid` is not zero."""
         x, params = self.read(layer.x), layer.eqn.params
         sides = dict(zip(params["dimension_numbers"].lhs_spec[2:], params["padding"], strict=True))
-        x = lax.pad(x, x.dtype.type(0), [(*sides.get(a, (0, 0)), 0) for a in range(x.ndim)])
+        padding: Any = [(*sides.get(axis, (0, 0)), 0) for axis in range(x.ndim)]
+        x = lax.pad(x, x.dtype.type(0), padding)
         scaled = multiply_add(x, 1 / grid.step[layer.inputs], grid.zero[layer.inputs])
         return lax.convert_element_type(nearest_code(scaled, grid.dtype), grid.dtype)
 

@@ -39,7 +39,9 @@ class Summary(NamedTuple):
     def merged(cls, summaries: Iterable["Summary"]) -> "Summary":
         low, high, total, squares, rows = zip(*summaries, strict=True)
         with np.errstate(invalid="ignore"):
-            return cls(np.min(low, 0), np.max(high, 0), sum(total), sum(squares), sum(rows))
+            return cls(
+                np.min(low, 0), np.max(high, 0), np.sum(total, 0), np.sum(squares, 0), sum(rows)
+            )
 
     @property
     def mean(self) -> Numbers:
@@ -95,7 +97,7 @@ def _some_rows(layer: Layer, x: Numbers, seed: int) -> Numbers | None:
     if kind(layer.eqn) == "dot_general":
         summed = params["dimension_numbers"][0][1 - layer.side]
         windows = np.moveaxis(x, summed, range(-len(summed), 0)).reshape(-1, width)
-        places = windows.shape[:1]
+        places: tuple[int, ...] = windows.shape[:1]
     else:
         batch, channel, *spatial = params["dimension_numbers"].lhs_spec
         image, steps = x.transpose(batch, *spatial, channel), params["rhs_dilation"]
@@ -105,7 +107,8 @@ def _some_rows(layer: Layer, x: Numbers, seed: int) -> Numbers | None:
             return None
         axes: Any = tuple(range(1, image.ndim - 1))
         windows = np.lib.stride_tricks.sliding_window_view(image, tuple(map(int, extents)), axes)
-        windows = windows[..., *(slice(None, None, step) for step in steps)]
+        taps_only: Any = ..., *(slice(None, None, step) for step in steps)
+        windows = windows[taps_only]
         places = windows.shape[: image.ndim - 1]
     chosen = np.random.default_rng(seed).permutation(math.prod(places))[:_MOST_ROWS]
     return np.asarray(windows[np.unravel_index(chosen, places)].reshape(len(chosen), -1))
