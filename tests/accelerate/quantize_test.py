@@ -220,7 +220,7 @@ def test_flax_attention():
 def test_equinox_without_a_batch_axis():
     eqx = pytest.importorskip("equinox")
     key = jax.random.key(0)
-    parts = eqx.nn.Conv2d(3, 16, 3, key=key), eqx.nn.Conv2d(16, 3, 3, padding=2, key=key)
+    parts = eqx.nn.Conv2d(3, 16, 3, key=key), eqx.nn.Conv2d(16, 16, 3, padding=2, key=key)
     model = eqx.nn.Sequential([parts[0], eqx.nn.Lambda(jax.nn.relu), parts[1]])
     run = checked(model, shape=(3, 16, 16), layers=2)
     assert np.isnan(run(jnp.zeros((3, 16, 16)).at[1, 2, 3].set(np.nan))).all()
