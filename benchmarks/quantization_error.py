@@ -25,7 +25,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from docs.examples import plain_vit, resnet
-from jaxkernels._src.accelerate.quantize.api import quantize
+from jaxkernels import quantize
 
 # ONNX Runtime sends telemetry as it starts, before `disable_telemetry_events` can be called.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -34,6 +34,7 @@ from jaxkernels._src.ops.roi_align.api import multiscale_roi_align, roi_align
 
 if _typing.TYPE_CHECKING:
     from jaxkernels import compat, reference
+    from jaxkernels._src.accelerate.quantize.api import quantize
     from jaxkernels._src.accelerate.reports.explanation import explain
     from jaxkernels._src.accelerate.reports.profiling import profile
 else:
@@ -48,6 +49,8 @@ else:
             from jaxkernels._src.accelerate.reports.explanation import explain as value
         elif name == "profile":
             from jaxkernels._src.accelerate.reports.profiling import profile as value
+        elif name == "quantize":
+            from jaxkernels._src.accelerate.quantize.api import quantize as value
         else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         globals()[name] = value
@@ -57,7 +60,7 @@ else:
         return sorted({*globals(), *__all__})
 
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"
 
 __all__ = [
     "accelerate",
@@ -94,6 +97,7 @@ __all__ = [
     "perspective_grid",
     "prepare",
     "profile",
+    "quantize",
     "reference",
     "relu",
     "relu6",

@@ -13,8 +13,8 @@ from jax import lax
 from jax.experimental import serialize_executable
 
 import jaxkernels as jk
+from jaxkernels import quantize
 from jaxkernels._src.accelerate.quantize import rounding
-from jaxkernels._src.accelerate.quantize.api import quantize
 
 
 def normal(seed, *shape):

@@ -27,6 +27,7 @@ _TRANSPOSED = (
 _WHOLE_FUNCTIONS = {
     "accelerate": "fun, *, precision=None",
     "prepare": "fun, *weights, precision=None",
+    "quantize": "fun, *weights, samples, tolerance=0.05",
     "explain": "fun, *args, **kwargs",
     "profile": "fun, *args, **kwargs",
 }

@@ -68,7 +68,10 @@ def _of_kernel(stack: str, eqn: JaxprEqn, kernel: primitive.Chosen, algorithm: s
     found = kernel.describe()
     runner = f"native {algorithm or found.algorithm}".rstrip()
     row = _row(stack, eqn, kernel.name, runner, ", ".join((*found.before, *found.after)))
-    return row._replace(shapes=found.shapes or row.shapes, dtype=found.dtype or row.dtype)
+    # Bytes of either signedness are "int8", however the processor multiplies them.
+    is_integer = {row.dtype, found.dtype} & {"int8", "uint8", "int16"}
+    dtype = "int8" if is_integer and found.products else found.dtype or row.dtype
+    return row._replace(shapes=found.shapes or row.shapes, dtype=dtype)
 
 
 def _attention(jaxpr: Jaxpr) -> set[int]:
