@@ -52,6 +52,19 @@ class Side(NamedTuple):
         return self.inner.is_whole and (self.inner.size > 1 or not self.outer.is_whole)
 
     @property
+    def whole(self) -> View:
+        return View.along([axis for part in self for axis in part.axes], self.batch.offset)
+
+    @property
+    def has_runs(self) -> bool:
+        return self.inner.is_whole or (self.outer.is_whole and self.outer.size > 1)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether two strides describe the first matrix, as packing needs."""
+        return len(self.lines.shape) < 2 and not self.batch.offset
+
+    @property
     def lines(self) -> View:
         return self.outer if self.along_inner else self.inner
 
@@ -78,11 +91,16 @@ class Plan:
 
 
 @functools.lru_cache(maxsize=256)
-def plan(left: Side, right: Side, dot: Dot, target: Target) -> Plan:
+def plan(left: Side, right: Side, dot: Dot, target: Target, is_packed: bool) -> Plan:
     batch, count, depth, columns = (view.size for view in (*left, right.outer))
     tile = tiles.for_matrices(target, count, dot.words(depth), columns, dot)
     words = min(even_size(tile.inputs, _PANEL_WORDS // tile.width, 16), tile.inputs)
     most_rows = min(_BLOCK_WORDS // words, _BLOCK_ROWS)
+    if is_packed:
+        # Then more rows gain little, and these leave room for an input's whole rows.
+        most_rows = min(
+            most_rows, max(2 * _BLOCK_WORDS // tile.inputs - tile.rows, _BLOCK_ROWS // 3)
+        )
     wanted = min(kernel.enough_tasks(target), batch * count * depth * columns // _TASK_PRODUCTS)
 
     def options() -> Iterator[Plan]:

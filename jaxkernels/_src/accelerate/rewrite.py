@@ -77,6 +77,7 @@ def rewrite(
     flat = building.rewritten(flat, padding.absorb)
     flat = simplifying.contracted(flat, context_of(flat, arguments).varying)
     flat = simplifying.with_short_moves(fusing.fused(flat, [epilogues.fused, sweeps.swept]))
+    flat = building.rewritten(flat, products.restrided)
     flat = flat if arguments is None else folding.with_packing(flat, arguments, copied_bytes)
     flat = building.rewritten(separable.joined(flat), prologues.absorb)
     return building.rewritten(flat, _without_reshapes)

@@ -65,12 +65,15 @@ class Attention(Sweep):
         names = [step.operation for step in steps]
         count = sum(name in _PRODUCTS for name in names)
         most = min(max(_BLOCK_VALUES // (columns * count), _LEAST_ROWS), _MOST_ROWS)
-        height = min(even_size(pixels, most, 12), pixels)
+        height = min(even_size(pixels, most, 6), pixels)
         parts = ceil_div(pixels, height)
         # A sum over the rows of an image belongs to one task.
         together = parts if COLUMN_PRODUCT in names else 1
-        least = _TASK_SCORES // (together * height * columns)
-        for first, last in kernel.parallel_ranges(images * parts // together, least):
+        threads, steps = kernel.target().threads, images * parts // together
+        # Each task packs the right sides anew, so it takes whole images where there are enough.
+        tasks = images if images % threads == 0 else max(images, 4 * threads)
+        least = max(steps // tasks, _TASK_SCORES // (together * height * columns))
+        for first, last in kernel.parallel_ranges(steps, least):
             task = _Task(self, refs[: -len(self.outputs)], refs[-len(self.outputs) :], height)
             for step in loop(first * together, last * together):
                 image, part = unravel(step, [images, parts])

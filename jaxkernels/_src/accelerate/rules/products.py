@@ -12,13 +12,15 @@ from jax.extend.core import JaxprEqn
 from jaxkernels._src import matmul
 from jaxkernels._src.accelerate.rules import match
 from jaxkernels._src.accelerate.rules.match import Context, Match
-from jaxkernels._src.expr import products
+from jaxkernels._src.expr import layer, products
 from jaxkernels._src.expr.expression import Expression
 from jaxkernels._src.expr.input import Input
 from jaxkernels._src.expr.layer import Layer
 from jaxkernels._src.expr.output import Output
 from jaxkernels._src.graph import narrowing, views
+from jaxkernels._src.graph.building import Replacement
 from jaxkernels._src.graph.equations import Atom, type_of
+from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.graph.views import View
 from jaxkernels._src.matmul import Side
 from jaxkernels._src.native import kernel, primitive, target
@@ -56,7 +58,8 @@ class Product:
     @property
     def plan(self) -> matmul.Plan:
         on = self.packed_for or target.current()
-        return matmul.plan(self.left, self.right, instructions.choose(on, *self.dtypes), on)
+        dot, is_packed = instructions.choose(on, *self.dtypes), self.weights is not Weights.STORED
+        return matmul.plan(self.left, self.right, dot, on, is_packed)
 
     @property
     def uses(self) -> int:
@@ -65,16 +68,14 @@ class Product:
     @property
     def packing(self) -> Packing | None:
         batch, outer, inner = self.right
-        if batch.size > 1 or batch.offset or max(len(outer.shape), len(inner.shape)) > 1:
+        if batch.size > 1 or not self.right.is_flat:
             return None
         strides = 0, sum(inner.strides) or outer.size, 0, sum(outer.strides)
         return Packing.of(WeightLayout((1, inner.size, 1, outer.size), strides), self.plan.tile)
 
     def input_rows(self, prologue: Expression) -> tuple[View, int] | None:
-        batch, outer, inner = self.left
-        if not self.left.along_inner or not matmul.gains_from_staging(self.plan):
-            return None
-        return View.along([*batch.axes, *outer.axes, *inner.axes], batch.offset), inner.size
+        gains = self.left.along_inner and matmul.gains_from_staging(self.plan)
+        return (self.left.whole, self.left.inner.size) if gains else None
 
     def describe(self) -> Description:
         (*batch, rows, columns), depth = self.shape[self.shape[0] == 1 :], self.left.inner.size
@@ -108,9 +109,7 @@ def _operand(context: Context, atom: Atom, batch: View, outer: View, inner: View
     for source, view in (context.graph.source(atom, whole), (atom, whole)):
         if parts := view.split(*sizes):
             side = Side(*parts)
-            is_flat = len(side.lines.shape) < 2 and not side.batch.offset
-            is_run = side.inner.is_whole or (side.outer.is_whole and side.outer.size > 1)
-            if is_run and (is_flat or not context.is_weight(atom)):
+            if side.has_runs and (side.is_flat or not context.is_weight(atom)):
                 return _Operand(source, side)
     source, view = context.graph.source(atom, whole)
     return _Operand(source, Side(*View.whole(sizes).split(*sizes)), view)  # type: ignore[misc]
@@ -204,7 +203,7 @@ def _kernel(
     def is_transposed_matrix(side: Side) -> bool:
         return View.along([*side.inner.axes, *side.outer.axes], side.batch.offset).is_whole
 
-    is_long = batch == 1 and depth >= _LONG_SUM * min(rows, columns)
+    is_long = batch == 1 and depth >= _LONG_SUM * min(rows, columns) and rows >= _FEW_ROWS
     if (
         is_long
         and dtypes[0] not in instructions.BYTES
@@ -229,3 +228,20 @@ def _kernel(
 def _run(chosen: Any, x: _Operand, weight: _Operand, layout: View, shape: Any, *arrays: Any) -> Any:
     (sums,) = primitive.run(chosen, *map(_Operand.prepared, (x, weight), arrays))
     return views.undone(layout, sums, shape)
+
+
+def restrided(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
+    """A product reads an operand where it lies, if another kernel has chosen its order since."""
+    own = layer.of(eqn)
+    if not own or not isinstance(own.core, Product):
+        return None
+    sides, atoms = [own.core.left, own.core.right], list(eqn.invars)
+    for i, side in enumerate(sides):
+        source, view = graph.source(atoms[i], side.whole)
+        parts = view.split(*(part.size for part in side))
+        if parts and (new := Side(*parts)) != side and new.has_runs and (not i or new.is_flat):
+            sides[i], atoms[i] = new, source
+    if sides == [own.core.left, own.core.right]:
+        return None
+    core = dataclasses.replace(own.core, left=sides[0], right=sides[1])
+    return Replacement(functools.partial(primitive.run, dataclasses.replace(own, core=core)), atoms)

@@ -40,7 +40,7 @@ def forward(problem: Problem, target: Target, weights: Weights = Weights.STORED)
     summed = stationary.plan(problem, target, weights) or direct.plan(problem, target)
     if problem.is_matrix_product and summed.tile.along is Lanes.OUTPUTS:
         is_streamed = weights is Weights.STORED and problem.pixels < _FEW_PIXELS
-        return (None if is_streamed else _matrix_product(problem, target)) or summed
+        return (None if is_streamed else _matrix_product(problem, target, weights)) or summed
     if problem.dtypes[0] in instructions.BYTES:
         return summed
     # Winograd's transforms need float32, and so does what runs in their place.
@@ -51,13 +51,16 @@ def forward(problem: Problem, target: Target, weights: Weights = Weights.STORED)
     return _fastest(options, limit) or summed
 
 
-def _matrix_product(problem: Problem, target: Target) -> matmul.Plan | None:
+def _matrix_product(problem: Problem, target: Target, weights: Weights) -> matmul.Plan | None:
     (_, inputs, _, outputs), (_, row, _, column) = problem.weight.shape, problem.weight.strides
     left = matmul.Side.of_rows(problem.pixels, inputs)
     right = matmul.Side(
         left.batch, View.along([(outputs, column)]).merged, View.along([(inputs, row)]).merged
     )
-    return matmul.plan(left, right, problem.dot(target), target) if 1 in (row, column) else None
+    is_packed = weights is not Weights.STORED
+    return (
+        matmul.plan(left, right, problem.dot(target), target, is_packed) if right.has_runs else None
+    )
 
 
 def gradient(problem: Problem, target: Target) -> Gradient:
