@@ -159,15 +159,16 @@ class Sums:
             ]
 
 
-def correction(tile: Tile, add_taps: Callable[[Sums, Ref], None]) -> list[Value]:
+def correction(tile: Tile, add_taps: Callable[[Sums, Ref], None], taps: int = 1) -> list[Value]:
     """Where sums must start, if the dot shifts its inputs: at minus what it makes of zeros.
 
-    `add_taps` adds to a tile of one row what each of the real rows is going to get.
+    `add_taps` adds to a tile of one row what each of the real rows is going to get. It may
+    read the zeros of so many `taps` in one run.
     """
     if not tile.dot.is_shifted:
         return []
     sums = Sums(tile, 1)
-    add_taps(sums, kernel.table(np.zeros(tile.inputs, np.float32)))
+    add_taps(sums, kernel.table(np.zeros(taps * tile.inputs, np.float32)))
     return [-vector for vector in sums.rows()[0]]
 
 

@@ -1,7 +1,6 @@
 """Direct convolution, for any window, and its weights' gradient. Images are channels-last."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -26,6 +25,7 @@ _CHUNK_WEIGHTS, _FEW_WEIGHTS = 1 << 14, 1 << 12
 # this many where a vector spans groups and so uses each weight only a few times.
 _GROUP_WEIGHTS, _SPANNING_WEIGHTS = 1 << 15, 6 << 10
 _BLOCK_PIXELS = 96
+_FEW_INPUTS = 16
 _LONG_ROW = 1 << 15  # elements
 # Fewer multiplications are not worth another thread's while.
 _TASK_PRODUCTS = 1 << 16
@@ -44,6 +44,8 @@ class Plan:
     # Tasks split the pixels into parts, and the panels into splits.
     parts: int
     splits: int
+    # Whether the taps along a row are summed as one run, with the few channels of each.
+    joins_taps: bool = False
 
 
 def plan(problem: Problem, target: Target) -> Plan:
@@ -70,7 +72,18 @@ def plan(problem: Problem, target: Target) -> Plan:
     splits = min(tile.panels, tasks) if weight.size > math.prod(problem.input_shape) else 1
     parts = max(1, min(ceil_div(tasks, splits), total // pixels))
     splits = min(tile.panels, ceil_div(tasks, parts))
-    return Plan(axes, tile, pixels, sweep, chunk_taps, inputs, parts, splits)
+    across, is_whole = axes[-1], (chunk_taps, inputs) == (used, tile.inputs)
+    is_run = (
+        across.input_per_tap == across.tap_step == groups == 1 and across.window.boundary == "zeros"
+    )
+    joins = (
+        is_run
+        and is_whole
+        and not weight.flipped
+        and tile.along is Lanes.OUTPUTS
+        and inputs <= _FEW_INPUTS
+    )
+    return Plan(axes, tile, pixels, sweep, chunk_taps, inputs, parts, splits, joins)
 
 
 def convolve(p: Plan, x: Ref, weight: packing.Source, output: Output) -> None:
@@ -92,8 +105,7 @@ def convolve(p: Plan, x: Ref, weight: packing.Source, output: Output) -> None:
                     rows = minimum(count - sweep, p.sweep) if p.sweep > tile.rows else tile.rows
                     for panel in loop(*panels):
                         for chunk in _chunks(p, region.taps):
-                            add_taps = functools.partial(block.add_zeros, panel, chunk)
-                            initial = correction(tile, add_taps)
+                            initial = block.correction(panel, chunk)
                             for row in loop(0, rows, tile.rows):
                                 block.multiply(sweep + row, panel, chunk, initial)
 
@@ -108,6 +120,7 @@ class _Block:
         self._partial = kernel.private(p.pixels, p.tile.span, dtype=p.tile.dot.sums)
 
     def select_taps(self, region: Region) -> None:
+        self._run = region.taps_across if self._p.joins_taps else 1
         for i in loop(region.taps):
             for column, entry in enumerate(region.tap(i)):
                 self._taps[i, column].store(entry)
@@ -118,9 +131,21 @@ class _Block:
         for spare in loop(count, count + (self._p.tile.rows - 1)):
             self._pixels[spare].store(self._pixels[count - 1].load(2))
 
-    def add_zeros(self, panel: Index, chunk: "_Chunk", sums: Sums, zeros: Ref) -> None:
-        for i in loop(*chunk.taps):
-            sums.add_tap([zeros], self._weights(panel)[self._taps[i, 1].load()], *chunk.inputs)
+    def _add_taps(
+        self, panel: Index, chunk: "_Chunk", sums: Sums, inputs: list[Ref], moves: bool
+    ) -> None:
+        for i in loop(*chunk.taps, self._run):
+            reach, tap = self._taps[i, 0].load() if moves else 0, self._taps[i, 1].load()
+            channels = chunk.inputs[0], chunk.inputs[1] * self._run
+            sums.add_tap(
+                [pixel.shift(reach) for pixel in inputs], self._weights(panel)[tap], *channels
+            )
+
+    def correction(self, panel: Index, chunk: "_Chunk") -> list[Value]:
+        def add(sums: Sums, zeros: Ref) -> None:
+            self._add_taps(panel, chunk, sums, [zeros], moves=False)
+
+        return correction(self._p.tile, add, self._p.axes[-1].kernel)
 
     def multiply(self, row: Index, panel: Index, chunk: "_Chunk", start: list[Value]) -> None:
         """Adds a chunk to the register tile from `row`, and after the last chunk stores it."""
@@ -139,10 +164,7 @@ class _Block:
             with when(chunk.is_last):
                 for m in range(tile.rows):
                     self._output.prefetch_tensors(locate(m)[0], tile.width)
-        for i in loop(*chunk.taps):
-            reach, tap = self._taps[i, 0].load(), self._taps[i, 1].load()
-            weights = self._weights(panel)[tap]
-            sums.add_tap([pixel.shift(reach) for pixel in inputs], weights, *chunk.inputs)
+        self._add_taps(panel, chunk, sums, inputs, moves=True)
         for totals in sums.carry(self._partial[row:], chunk.is_first, chunk.is_last):
             self._output.store_tile(totals, tile.starts, locate)
 

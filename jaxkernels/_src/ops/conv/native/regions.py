@@ -168,6 +168,7 @@ class Region:
         )
         self.pixels: Index = math.prod(self._sizes)
         self.taps: Index = math.prod(self._taps)
+        self.taps_across = self._taps[-1]
 
     def tap(self, i: Index) -> tuple[Index, Index]:
         """The offset of the region's `i`th tap from a listed pixel, and its index in the weight."""
