@@ -47,10 +47,13 @@ class HugePagesTest(native_process.TestCase):
 
     def test_a_programs_temporaries_are_mostly_not_faulted_in_small_pages(self):
         script = """
-            program = jax.jit(lambda x: resize(resize(resize(x, 700), 600), 8)).lower(x).compile()
+            def many_small(x):  # Each takes 1.4 MiB, and all are kept until the last is made.
+                images = [resize(x + i, 150) for i in range(40)]
+                return [resize(image * images[-1 - i], 8) for i, image in enumerate(images)]
+            program = jax.jit(many_small).lower(x).compile()
             def faults():
                 before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-                program(x).block_until_ready()
+                jax.block_until_ready(program(x))
                 return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
             pages = program.memory_analysis().temp_size_in_bytes // resource.getpagesize()
             print(min(faults() for _ in range(5)), pages)

@@ -17,9 +17,9 @@ import jax
 import numpy as np
 import numpy.typing as npt
 
-from jaxkernels._src.native import ir, refs, runtime, system, values
+from jaxkernels._src.native import huge_pages, ir, refs, runtime, values
 from jaxkernels._src.native.control import ceil_div, finish, when
-from jaxkernels._src.native.ir import I32, I64, POINTER
+from jaxkernels._src.native.ir import I64, POINTER
 from jaxkernels._src.native.parameters import Parameters
 from jaxkernels._src.native.refs import CACHE_LINE, Ref
 from jaxkernels._src.native.target import Target
@@ -28,7 +28,6 @@ from jaxkernels._src.native.values import Index, Value
 # What the threads' private scratch, or the partial sums of a stage, may take beyond the size of the
 # kernel's own arrays.
 SPARE_BYTES = 24 << 20
-_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
 
 
 @dataclasses.dataclass
@@ -257,8 +256,8 @@ def write(
         scratch = state.shared_bytes, workers * state.private_bytes
         with when(task.equals(0)):
             sizes = [*(_bytes(array.shape, array.dtype) for array in arrays), *scratch]
-            for pointer, size in zip(pointers[arguments:], sizes[arguments:], strict=True):
-                _ask_for_huge_pages(pointer, sized(size))
+            written = zip(pointers[arguments:], map(sized, sizes[arguments:]), strict=True)
+            huge_pages.ask_for(list(written))
         for i, array in enumerate(arrays):
             at = [p if size > 1 else 0 for p, size in zip(places, array.shape, strict=False)]
             whole = Ref.to(pointers[i], array.shape, array.dtype, checked=False)
@@ -268,21 +267,6 @@ def write(
         finish(Value(ir.current().run(f"call i64 @task({operands})"), I64))
     count, parameters = state.tasks * math.prod(repeats), bytes(state.parameters or b"")
     return Source(str(module), state.algorithms, count, workers, scratch, parameters)
-
-
-def _ask_for_huge_pages(pointer: Value, size: Index) -> None:
-    """For those that lie wholly inside a buffer that the kernel writes. What is around is not ours.
-
-    glibc maps a program's temporaries anew for each run once they pass 32 MiB. Faulting them in
-    took fifteen times as long in small pages, and a third of a training step.
-    """
-    if not system.HAS_HUGE_PAGES or (size < _HUGE_PAGE) is True:
-        return
-    start = pointer.cast("ptrtoint", I64)
-    first, end = (address & -_HUGE_PAGE for address in (start + (_HUGE_PAGE - 1), start + size))
-    with when(first < end):
-        advice = values.constant(I32, _MADV_HUGEPAGE)
-        values.call("madvise", I32, first.cast("inttoptr", POINTER), end - first, advice)
 
 
 def _write_task(
