@@ -125,7 +125,7 @@ def _attention(rng: random.Random) -> Layer:
     keys, form = rng.choice((queries, queries, 77, 256)), rng.choice(("einsum", "jax.nn", "causal"))
 
     def apply(w: jax.Array, x: jax.Array, sums: Any) -> jax.Array:
-        if form != "einsum":
+        if form != "einsum" and x.dtype != jnp.float16:  # JAX's own fails in float16 on a CPU.
             return jax.nn.dot_product_attention(x, *w, is_causal=form == "causal")
         scores = jnp.einsum("bqhd,bkhd->bhqk", x, w[0]) / math.sqrt(size)
         return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), w[1])

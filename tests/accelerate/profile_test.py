@@ -82,6 +82,12 @@ class ProfileTest(support.TestCase):
         expected = {"a": (8, 1), "b": (2, 1), "first": (4, 2), "last": (16, 2), "loop": (2, 1)}
         self.assertEqual(found, expected)
 
+    def test_work_that_waits_behind_a_kernel_gets_none_of_its_time(self):
+        module = hlo.Module(_LOOP.replace("cosine(%x)", "custom-call(%x)"))
+        events = [("a", 0, 1), ("b", 2, 30), ("end: a", 32, 32)]
+        found = timeline.times(module, [timeline.Event(*e) for e in events])
+        self.assertEqual(found, {"a": (4, 1), "b": (28, 1)})
+
     def test_arrays_are_not_donated_and_references_not_written(self):
         x, total = jnp.ones((64, 64)), jax.new_ref(jnp.zeros((64, 64)))
 

@@ -16,6 +16,14 @@ class Event(NamedTuple):
     end: float
 
 
+class _Run(NamedTuple):
+    name: str
+    start: float
+    # From then until its end, it runs on other threads or waits for them.
+    handed_over: float
+    end: float
+
+
 class Time(NamedTuple):
     duration: float
     runs: int
@@ -44,7 +52,7 @@ def _followers(
     return found
 
 
-def _runs(module: hlo.Module, events: Iterable[Event]) -> Iterator[Event]:
+def _runs(module: hlo.Module, events: Iterable[Event]) -> Iterator[_Run]:
     """An instruction that other threads finish has a short event, and a second one for its end.
 
     That comes late, since the thread first runs whatever has become ready. So the start of an
@@ -63,27 +71,35 @@ def _runs(module: hlo.Module, events: Iterable[Event]) -> Iterator[Event]:
         marks = ends[name] if len(ends[name]) == len(own) else [event.end for event in own]
         for event, mark in zip(own, marks, strict=True):
             later = (s[i] for s in limits if (i := bisect.bisect_right(s, event.start)) < len(s))
-            yield event._replace(end=max(event.end, min([mark, *later])))
+            yield _Run(*event, max(event.end, min([mark, *later])))
 
 
 def times(module: hlo.Module, events: Iterable[Event]) -> dict[str, Time]:
     """Each moment counts once: instructions that overlap share it equally.
 
-    A loop or a conditional gets only the moments in which no other instruction runs.
+    A loop or a conditional gets only the moments in which no other instruction runs. Work that XLA
+    has handed to other threads gets none while a custom call runs, since that takes them all.
     """
     runs = [*_runs(module, events)]
-    edges = [edge for run in runs for edge in ((run.start, 1, run.name), (run.end, -1, run.name))]
+    # The time, whether a span opens or closes, and the instruction with whether it is handed over.
+    edges: list[tuple[float, int, tuple[str, bool]]] = []
+    for name, start, handed_over, end in runs:
+        edges += [(start, 1, (name, False)), (handed_over, -1, (name, False))]
+        edges += [(handed_over, 1, (name, True)), (end, -1, (name, True))]
     totals: dict[str, float] = collections.defaultdict(float)
-    active: collections.Counter[str] = collections.Counter()
+    active: collections.Counter[tuple[str, bool]] = collections.Counter()
     before = 0.0
-    for now, step, name in sorted(edges, key=lambda edge: (edge[0], -edge[1])):
-        working = [n for n in active if module.instructions[n].opcode not in hlo.CONTROL_FLOW]
-        sharing = working or [*active][-1:]
+    for now, step, span in sorted(edges, key=lambda edge: (edge[0], -edge[1])):
+        opcodes = {name: module.instructions[name].opcode for name, _ in active}
+        working = [name for name, opcode in opcodes.items() if opcode not in hlo.CONTROL_FLOW]
+        if "custom-call" in opcodes.values():
+            working = [n for n in working if opcodes[n] == "custom-call" or (n, False) in active]
+        sharing = working or [*opcodes][-1:]
         for own in sharing:
             totals[own] += (now - before) / len(sharing)
-        active[name] += step
-        if not active[name]:
-            del active[name]
+        active[span] += step
+        if not active[span]:
+            del active[span]
         before = now
     counts = collections.Counter(run.name for run in runs)
     return {name: Time(totals[name], count) for name, count in counts.items()}
