@@ -140,7 +140,11 @@ def product(eqn: JaxprEqn, context: Context) -> Match:
     right = (
         is_weight.index(True) if sum(is_weight) == 1 else int(free[1] >= min(free[0], _FEW_COLUMNS))
     )
-    if types[0].ndim == 2 < types[1].ndim and batch == 1 and not any(is_weight):
+    # A matrix times vectors, under `vmap`.
+    is_mapped = (
+        types[0].ndim == 2 < types[1].ndim and 0 not in eqn.params["dimension_numbers"][0][1]
+    )
+    if is_mapped and batch == 1 and not any(is_weight):
         right = 0
     left, is_packed = 1 - right, is_weight[right] and batch == 1
     if narrow and free[right] == 1:

@@ -27,6 +27,8 @@ from jaxkernels._src.taps.table import Taps
 
 # Shorter rows leave the vectors mostly empty.
 _SHORT_ROW = 8
+# XLA picks pixels of so many channels at the speed of memory.
+_LONG_COPY = 32
 
 
 class _Resize(NamedTuple):
@@ -144,8 +146,11 @@ def _refusal(eqn: JaxprEqn, resize: _Resize, context: Context) -> str | None:
     if max(x.size, y.size) > arguments.MAX_IMAGE_ELEMENTS:
         return "it has more than 2**31 - 1 elements"
     last = tables[max(tables)]
-    if max(last.size, last.out) * math.prod(x.shape[max(tables) + 1 :]) < _SHORT_ROW:
+    channels = math.prod(x.shape[max(tables) + 1 :])
+    if max(last.size, last.out) * channels < _SHORT_ROW:
         return "its rows are too short for vectors"
+    if is_copy and resize.kinds == {"gather"} and y.size < x.size and channels >= _LONG_COPY:
+        return "XLA is as fast"
     reason = limits.table_refusal((taps.size, taps.out, taps.slots) for taps in tables.values())
     return reason or match.refusal(eqn, is_tiny=x.size + y.size <= images.FEW_ELEMENTS)
 

@@ -72,13 +72,14 @@ def plan(problem: Problem, target: Target) -> Plan:
     splits = min(tile.panels, tasks) if weight.size > math.prod(problem.input_shape) else 1
     parts = max(1, min(ceil_div(tasks, splits), total // pixels))
     splits = min(tile.panels, ceil_div(tasks, parts))
-    across, is_whole = axes[-1], (chunk_taps, inputs) == (used, tile.inputs)
+    across = axes[-1]
+    has_rows = inputs == tile.inputs and used in (chunk_taps, across.most_taps)
     is_run = (
         across.input_per_tap == across.tap_step == groups == 1 and across.window.boundary == "zeros"
     )
     joins = (
         is_run
-        and is_whole
+        and has_rows
         and not weight.flipped
         and tile.along is Lanes.OUTPUTS
         and inputs <= _FEW_INPUTS
@@ -134,9 +135,10 @@ class _Block:
     def _add_taps(
         self, panel: Index, chunk: "_Chunk", sums: Sums, inputs: list[Ref], moves: bool
     ) -> None:
-        for i in loop(*chunk.taps, self._run):
+        run = minimum(self._run, chunk.taps[1] - chunk.taps[0]) if self._p.joins_taps else 1
+        for i in loop(*chunk.taps, run):
             reach, tap = self._taps[i, 0].load() if moves else 0, self._taps[i, 1].load()
-            channels = chunk.inputs[0], chunk.inputs[1] * self._run
+            channels = chunk.inputs[0], chunk.inputs[1] * run
             sums.add_tap(
                 [pixel.shift(reach) for pixel in inputs], self._weights(panel)[tap], *channels
             )
