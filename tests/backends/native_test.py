@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable
+from unittest import mock
 
 import forms
 import jax
@@ -183,6 +184,24 @@ class ThisProcessorTest(support.TestCase):
         self.assertLen(kernels(lowered), 1)
         expected = jk.reference.conv2d(*arrays, **options)
         np.testing.assert_allclose(lowered.compile()(*arrays), expected, atol=1e-3)
+
+    @parameterized.parameters("int8", "uint8", "bfloat16")
+    def test_the_dot_instruction(self, dtype):
+        self.enter_context(jax.default_device(jax.devices("cpu")[0]))
+        self.enter_context(mock.patch.object(target, "has_matrix_unit", return_value=False))
+        weights, sums = ("bfloat16", "float32") if dtype == "bfloat16" else ("int8", "int32")
+        # Bytes are exact in bfloat16 too, and so are their sums in float32.
+        x = support.random((37, 203), "uint8" if dtype == "uint8" else "int8").astype(dtype)
+        weight = support.random((203, 70), "int8", seed=1).astype(weights)
+
+        def product(x, weight):
+            operands = (own.astype("int16") if dtype == "uint8" else own for own in (x, weight))
+            return jnp.dot(*operands, preferred_element_type=sums)
+
+        lowered = jax.jit(jk.accelerate(product)).lower(x, weight)
+        self.assertLen(kernels(lowered), 1)
+        expected = x.astype("int64") @ weight.astype("int64")
+        np.testing.assert_array_equal(lowered.compile()(x, weight), expected)
 
 
 @absltest.skipUnless(target.is_tested(), "Here, None does not choose the native kernels.")

@@ -21,6 +21,17 @@ QUICK = {
     "accelerate/fusion_test.py": 1,
     "accelerate/prepare_test.py": 1,
     "accelerate/semantics_test.py": 2,
+    "accelerate/versions_test.py": ALL,
+    "accelerate/explain_test.py": 1,
+    "accelerate/integers_test.py": 2,
+    "accelerate/last_bits_test.py": 1,
+    "accelerate/precision_test.py": 1,
+    "accelerate/prepare_test.py::PrepareTest::test_weights_stay_packed_inside_another_jit": ALL,
+    "accelerate/profile_test.py": 1,
+    "accelerate/quantize_test.py": 1,
+    "accelerate/resize_test.py": 1,
+    "accelerate/snapshot_test.py": 1,
+    "accelerate/transformers_test.py": 1,
     "ops/conv_activation_test.py::ActivationTest::test_is_fused": 3,
     # The Pallas kernels, in their interpreters and on a GPU or TPU if there is one.
     "backends/gpu_access_test.py": 1,
@@ -91,9 +102,8 @@ def select(items, cases):
     """Those of pytest's `items` that `cases` names."""
     chosen, seen = [], collections.Counter()
     for item in items:
-        for start, most in cases.items():
-            if item.nodeid.startswith(f"tests/{start}"):
-                test = start, item.nodeid.rstrip("0123456789")
-                seen[test] += 1
-                chosen += [item] * (most is ALL or seen[test] <= most)
+        test = item.nodeid.rstrip("0123456789")
+        seen[test] += 1
+        limits = (most for start, most in cases.items() if item.nodeid.startswith(f"tests/{start}"))
+        chosen += [item] * any(most is ALL or seen[test] <= most for most in limits)
     return chosen
