@@ -76,6 +76,19 @@ class PrecisionTest(support.TestCase):
             )(_W)
         support.assert_close(gradient, jax.grad(lambda w: conv(_rounded(_X), w).sum())(_W))
 
+    def test_weights_that_are_updated_twice_stay_float32(self):
+        def two_steps(weight, x):
+            for _ in range(2):
+                weight += -1e-4 * jax.grad(lambda weight: (jnp.tanh(x @ weight) ** 2).mean())(
+                    weight
+                )
+            return weight
+
+        args = support.random((128, 128), scale=0.1), support.random((256, 128))
+        with forms.native(16):
+            found = jax.jit(jk.accelerate(two_steps, precision="bfloat16"))(*args)
+        np.testing.assert_allclose(found, two_steps(*args), atol=1e-7)
+
     def test_it_is_a_permission(self):
         exact = functools.partial(conv, precision="highest")
         # The target of 8 lanes has no instruction for bfloat16.

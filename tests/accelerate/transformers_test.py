@@ -251,7 +251,61 @@ class NormTest(_Test):
         np.testing.assert_allclose(jk.accelerate(norm)(x), exact.reshape(x.shape), atol=3e-5)
 
 
+def _newton_schulz(x):
+    x /= jnp.linalg.norm(x, axis=(1, 2), keepdims=True)
+    for _ in range(2):
+        a = x @ x.mT
+        x = 3.4445 * x + (-4.775 * a + 2.0315 * a @ a) @ x
+    return x
+
+
+def _masked_by_select(q, k, mask):
+    mask = jnp.broadcast_to(mask[:, None] > 0, (len(q), q.shape[1], k.shape[1]))
+    bias = lax.select(mask, jnp.zeros(mask.shape), jnp.full(mask.shape, -1e9))
+    return jax.nn.softmax(q @ k.mT + bias) @ k
+
+
+_Q, _K = (3, 101, 16), (3, 67, 16)
+# Operands that repeat along an axis, and scores that are used in other ways than by attention.
+_ODD_PROGRAMS = {
+    "masked loss": (lambda x, w, m: jnp.where(m > 0, x @ w, 0).sum(), (64, 64), (64, 64), (64, 1)),
+    "masked softmax": (lambda q, k, m: jax.nn.softmax(q @ k.mT, where=m > 0), _Q, _K, (3, 1, 67)),
+    "select": (_masked_by_select, _Q, _K, (3, 67)),
+    "clamp": (
+        lambda x, v: x @ x + lax.clamp(jnp.zeros_like(x), jnp.tile(v, (64, 1)), jnp.ones_like(x)),
+        (64, 64),
+        (64,),
+    ),
+    "summed heads": (lambda q, k, v: (jax.nn.softmax(q @ k.mT, 1) @ v).mean(-1), _Q, _K, _K),
+    "repeated values": (
+        lambda q, k, v: jax.nn.softmax(q @ k.mT) @ jnp.broadcast_to(v, (3, 67, 8)),
+        *(_Q, _K, (3, 67, 1)),
+    ),
+    "repeated weights": (lambda v, x: x @ jnp.broadcast_to(v, (64, 8)), (8,), (256, 64)),
+    "repeated columns": (lambda v, x: x @ jnp.broadcast_to(v, (64, 8)), (64, 1), (256, 64)),
+    "squared scores": (lambda q: jnp.sin((q @ q.mT / 16) @ (q @ q.mT / 16)), _Q),
+    "newton schulz": (_newton_schulz, (4, 128, 256)),
+}
+
+
+class OddProgramTest(_Test):
+    @parameterized.named_parameters((name, *own) for name, own in _ODD_PROGRAMS.items())
+    def test_results_and_gradients(self, function, *shapes):
+        args = [support.random(shape, seed=i) for i, shape in enumerate(shapes)]
+        step = _with_gradients(function)
+        leaves.assert_same(jax.jit(jk.accelerate(step))(*args), jax.jit(step), *args)
+        leaves.assert_same(jk.prepare(function, args[0])(*args[1:]), jax.jit(function), *args)
+
+
 class LoopTest(_Test):
+    def test_a_while_loop_under_vmap(self):
+        def shrunk(weight, x):
+            return lax.while_loop(lambda x: abs(x).max() > 0.1, lambda x: jnp.tanh(x @ weight), x)
+
+        model = jax.vmap(shrunk, (None, 0))
+        weight, x = support.random((64, 64), scale=0.03), support.random((32, 64))
+        leaves.assert_same(jk.prepare(model, weight)(x), jax.jit(model), weight, x)
+
     @parameterized.parameters("scan", "reversed scan", "while", "cond")
     def test_weights_are_packed_ahead_and_never_sliced(self, kind):
         def model(stacked, shared, x):

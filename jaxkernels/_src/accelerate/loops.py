@@ -90,7 +90,8 @@ def rewritten(eqn: JaxprEqn, context: Context, rewrite: Rewrite) -> JaxprEqn | R
         return Replacement(
             lambda i, *x: lax.switch(i, [b.bound(x) for b in branches], x), eqn.invars
         )
-    if name == "while":
+    # Under `vmap`, a condition may have one answer for each example.
+    if name == "while" and not type_of(bodies[0].outvars[0]).shape:
         first, carried = eqn.params["cond_nconsts"], len(eqn.outvars)
         if any(weights := is_fixed[first:-carried]):
             body = _Body.of(bodies[1], [*weights, *[False] * carried], rewrite)

@@ -46,8 +46,4 @@ def narrowed(context: Context, may_round: bool, is_taken: Callable[[JaxprEqn], b
     if narrow is graph.jaxpr:
         return narrow
     narrow = simplifying.shared(narrow)
-    return (
-        building.rewritten(narrow, narrowing.with_rounded_residual)
-        if may_round and has_dot
-        else narrow
-    )
+    return narrowing.with_rounded_residuals(narrow) if may_round and has_dot else narrow

@@ -129,7 +129,9 @@ class Reader:
         if not (parts := whole.split(*sizes)):
             return None
         copy, (rows, columns, inner) = None, parts
-        is_run = inner.is_whole or (columns.is_whole and len(inner.shape) == 1)
+        is_run = inner.is_whole or (
+            columns.is_whole and len(inner.shape) == 1 and all(inner.strides)
+        )
         if not is_run or len(columns.shape) > 1:
             copy, whole = _compact(View.along([*rows.axes, *columns.axes], rows.offset), inner)
             rows, columns, inner = whole.split(*sizes) or parts

@@ -59,13 +59,17 @@ class _Planner:
         self._aliases: dict[Var, tuple[Var, View]] = {}
         self._layouts = Layouts(graph, self._aliases)
         # How many sweeps must run in turn to give a value. Those of one level are independent.
+        # A sweep reads only values of lower levels, so that none waits for its own results.
         self._levels: dict[Var, int] = {}
+        self._lowest_level = 0
         self._readers: dict[tuple[int, Var], _Group] = {}
         for eqn in graph.eqns:
             self._visit(eqn)
 
     def _level(self, atoms: Sequence[Atom]) -> int:
-        return max((self._levels.get(v, 0) for v in editing.variables(atoms)), default=0)
+        return max(
+            [self._lowest_level, *(self._levels.get(v, 0) for v in editing.variables(atoms))]
+        )
 
     def _visit(self, eqn: JaxprEqn) -> None:
         # No sweep may carry an effect ahead of an earlier one.
@@ -81,6 +85,8 @@ class _Planner:
             atom = next((v for v in inputs if v in scores.values), eqn.invars[0])
             if not self._add(eqn, atom) and self._layouts.product(atom):
                 self._store(self._graph.producer(self._graph.source(atom)[0]), True)
+                # The levels so far took the scores for not stored, so all that follows comes after.
+                self._lowest_level = max(self._levels.values())
                 self._add(eqn, atom)
 
     def _store(self, eqn: Any, is_readable: bool) -> None:

@@ -84,6 +84,7 @@ def _in_order(
         if id(node[1] or node[0]) in needed
     ]
     stack, done = [(node, False) for node in reversed(old_order)], set()
+    begun: set[int] = set()
     while stack:
         (eqn, replacement), is_ready = stack.pop()
         if id(replacement or eqn) in done:
@@ -92,5 +93,7 @@ def _in_order(
             done.add(id(replacement or eqn))
             yield eqn, replacement
         else:
+            assert id(replacement or eqn) not in begun, "a replacement needs its own result"
+            begun.add(id(replacement or eqn))
             inputs = producers(replacement.arguments if replacement else eqn.invars)
             stack += [((eqn, replacement), True), *((node, False) for node in reversed(inputs))]

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxkernels._src.graph import views
+from jaxkernels._src.graph import building, editing, views
 from jaxkernels._src.graph.building import Replacement
 from jaxkernels._src.graph.equations import Atom, kind, type_of
 from jaxkernels._src.graph.indexed import Graph
@@ -72,24 +72,34 @@ def in_bfloat16(graph: Graph, eqn: JaxprEqn, *, may_round: bool) -> Replacement 
     return Replacement(lambda a, b: eqn.primitive.bind(first(a), second(b), **params), [x, weight])
 
 
-def with_rounded_residual(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
+def with_rounded_residuals(jaxpr: Jaxpr) -> Jaxpr:
     """A sum reads the bfloat16 copy of an image that has one, so that no other need be stored."""
-    if kind(eqn) != "add" or any(
-        type_of(a).shape != type_of(eqn.outvars[0]).shape for a in eqn.invars
-    ):
-        return None
+    graph = Graph(jaxpr)
+    # What is an input but for elementwise changes may be a weight that is being trained.
+    exact = {*jaxpr.invars, *jaxpr.constvars}
+    for eqn in jaxpr.eqns:
+        is_layer = kind(eqn) in ("conv_general_dilated", "dot_general")
+        if not (is_layer or eqn.primitive.name.startswith("native")):
+            sizes = {
+                getattr(v.aval, "size", 0) for v in editing.variables(eqn.invars) if v in exact
+            }
+            exact.update(v for v in eqn.outvars if getattr(v.aval, "size", 0) in sizes)
 
     def rounded(atom: Any) -> Atom:
-        users = (
-            graph.users(atom) if graph.producer(atom) and type_of(atom).dtype == jnp.float32 else ()
-        )
+        is_image = graph.producer(atom) and atom not in exact and type_of(atom).dtype == jnp.float32
+        users = graph.users(atom) if is_image else ()
         copies = (user.outvars[0] for user in users if kind(user) == "convert_element_type")
         return next((copy for copy in copies if type_of(copy).dtype == BFLOAT16), atom)
 
-    terms = [*map(rounded, eqn.invars)]
-    if all(new is old for new, old in zip(terms, eqn.invars, strict=True)):
-        return None
-    return Replacement(lambda a, b: a.astype(jnp.float32) + b.astype(jnp.float32), terms)
+    def change(eqn: JaxprEqn) -> Replacement | None:
+        if kind(eqn) != "add" or len({type_of(atom).shape for atom in eqn.invars}) > 1:
+            return None
+        terms = [*map(rounded, eqn.invars)]
+        if all(new is old for new, old in zip(terms, eqn.invars, strict=True)):
+            return None
+        return Replacement(lambda a, b: a.astype(jnp.float32) + b.astype(jnp.float32), terms)
+
+    return building.replaced(graph, [(eqn, change(eqn)) for eqn in graph.eqns])
 
 
 def bytes_of(graph: Graph, eqn: JaxprEqn) -> list[Any] | None:

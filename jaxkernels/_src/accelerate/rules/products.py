@@ -68,7 +68,7 @@ class Product:
     @property
     def packing(self) -> Packing | None:
         batch, outer, inner = self.right
-        if batch.size > 1 or not self.right.is_flat:
+        if batch.size > 1 or not self.right.is_flat or not all((*inner.strides, *outer.strides)):
             return None
         strides = 0, sum(inner.strides) or outer.size, 0, sum(outer.strides)
         return Packing.of(WeightLayout((1, inner.size, 1, outer.size), strides), self.plan.tile)
