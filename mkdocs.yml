@@ -8,29 +8,23 @@ docs_dir: build/pages
 
 nav:
   - Home: README.md
-  - Using it:
+  - Whole models:
       - docs/accelerate.md
+      - docs/narrow.md
+      - docs/profiling.md
       - docs/serving.md
+  - Operators:
       - docs/operators.md
       - docs/sampling.md
-      - docs/detection.md
       - docs/preprocessing.md
       - docs/flax.md
-      - docs/odd-input.md
       - docs/sharding.md
       - docs/models.md
-  - Porting:
       - docs/porting.md
-      - docs/paddle-lite-and-mnn.md
-  - Speed:
+  - Speed and platforms:
       - docs/performance.md
-      - docs/results.md
       - docs/native.md
-      - docs/platforms.md
       - docs/gpu.md
-      - docs/tpu.md
-      - docs/bench.md
-      - docs/profiling.md
   - API reference:
       - docs/api/index.md
       - docs/api/nnx.md

@@ -1,4 +1,4 @@
-"""What docs/odd-input.md promises, for every operator."""
+"""What docs/operators.md promises for odd input, for every operator."""
 
 import functools
 
