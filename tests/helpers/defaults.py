@@ -1,7 +1,7 @@
 """What `implementation=None` asks of an H100 and of a TPU, beside plain JAX. Nothing is run.
 
-As a script, `defaults.py gpu` prints the table of docs/gpu.md, and needs JAX's CUDA plugin.
-`defaults.py tpu` prints that of docs/tpu.md.
+As a script, `defaults.py gpu` prints each form's memory, and needs JAX's CUDA plugin.
+`defaults.py tpu` prints each form's heavy operations.
 """
 
 import collections
