@@ -10,6 +10,7 @@ import native_support
 import numpy as np
 import program_draws
 import support
+import tensor_draws
 from absl.testing import absltest, parameterized
 
 import jaxkernels as jk
@@ -71,6 +72,23 @@ class DrawnProgramsTest(support.TestCase):
         for x in _images(network, seed)[:2]:
             leaves.assert_same(fast(network.params, x), plain, network.params, x)
         self.assertNotIn("stablehlo.convolution", fast.lower(network.params, x).as_text())
+
+    @_seeds(5000, 20)
+    def test_products_and_reductions_of_views(self, seed):
+        self.enter_context(forms.whole_networks((16, 8, 4)[seed % 3]))
+        program = tensor_draws.Program(seed, "bfloat16" if seed % 5 == 4 else "float32")
+        arguments = program.arguments
+
+        def with_gradients(*arguments):
+            results, pull = jax.vjp(program, *arguments)
+            return results, pull([y * support.random(y.shape, y.dtype) for y in results])
+
+        plain = jax.jit(program if seed % 2 else with_gradients)
+        if seed % 2:
+            fast = jk.prepare(lambda weights, x: program(x, *weights), arguments[1:])(arguments[0])
+        else:
+            fast = jax.jit(jk.accelerate(with_gradients))(*arguments)
+        leaves.assert_same(fast, plain, *arguments)
 
     @_seeds(2000, 4)
     def test_donated_inputs(self, seed):

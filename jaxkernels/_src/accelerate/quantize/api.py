@@ -32,7 +32,8 @@ def quantize(
 
     A value beyond the samples' range is clipped, but an example that holds a NaN or an infinity
     gives NaN. The result is an ordinary JAX program, which takes other shapes too, and can be
-    exported or stored. It cannot be differentiated. `explain` gives each layer's type, and why.
+    exported or stored. It cannot be differentiated. Layers that would not gain, such as
+    depthwise ones, stay float. `explain` gives each layer's type, and why.
 
     Args:
       fun: a function or a callable model, as for `prepare`.
