@@ -1,7 +1,7 @@
 """`jaxkernels.accelerate` for the steps of a Keras model."""
 
 import functools
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import keras  # type: ignore[import-untyped]
 
@@ -10,7 +10,7 @@ from jaxkernels._src.accelerate import api, keras_models
 _Model = TypeVar("_Model", bound=keras.Model)
 
 
-def accelerate(model: _Model, *, precision: str | None = None) -> _Model:
+def accelerate(model: _Model, *, precision: Literal["bfloat16"] | None = None) -> _Model:
     """Makes a Keras model's `fit`, `evaluate` and `predict` run on our CPU kernels.
 
     Call it before or after `compile`. It holds across `compile`, freezing layers and loading

@@ -79,7 +79,7 @@ class ExplainTest(support.TestCase):
             "pmap": jk.explain(mapped, _X[:, None], _W),
             "explicit axes": jk.explain(conv, _on_explicit_mesh(2)[1], _W),
         }.items():
-            self.assertRegex(table.splitlines()[-1], f"^Nothing is accelerated: .*{reason}")
+            self.assertRegex(table.splitlines()[-1], f"^No layer is accelerated: .*{reason}")
             self.assertLessEqual(max(map(len, table.splitlines())), 100)
 
     def test_accelerate_inside_pmap_is_the_way_out(self):

@@ -132,6 +132,63 @@ def test_examples_along_another_axis():
     assert (np.isnan(run(x)) == (np.arange(4) == 1)).all()
 
 
+def _with_a_flipped_copy(x):
+    y = conv(jnp.concatenate([x, x[:, :, ::-1]]), kernel(0, 3, 3, 16, 16))
+    return y[: len(x)] + y[len(x) :, :, ::-1]
+
+
+def _stacked(x):
+    return jnp.stack([conv(x, kernel(i, 3, 3, 16, 16)) for i in range(len(x))]).swapaxes(0, 1)
+
+
+@pytest.mark.parametrize(("model", "batch"), [(_with_a_flipped_copy, 16), (_stacked, 4)])
+def test_examples_are_followed_where_sizes_coincide(model, batch):
+    x = normal(1, batch, 16, 16, 16)
+    run = quantize(model, samples=[x], tolerance=None)
+    x[3, 1, 5] = np.nan
+    assert ((np.arange(batch) == 3) == np.isnan(run(x)).reshape(batch, -1).T).all()
+
+
+def test_an_example_that_cannot_be_followed_never_gets_a_finite_answer():
+    def recurrent(weight, x):
+        steps = (x @ weight).swapaxes(0, 1)
+        return lax.scan(lambda h, x: (jnp.tanh(h @ weight + x), None), 0 * steps[0], steps)[0]
+
+    x = normal(1, 64, 5, 64)
+    run = quantize(recurrent, kernel(0, 64, 64), samples=[x], tolerance=None)
+    x[3, 1, 5] = np.nan
+    assert np.isnan(run(x)[3]).all()
+
+
+def test_a_resize_is_no_layer():
+    def model(x):
+        y = conv(x, kernel(0, 3, 3, 32, 32)) * np.float32([100, *[1] * 31])
+        return jax.image.resize(y, (4, 32, 32, 32), "bilinear")
+
+    x = normal(1, 4, 16, 16, 32)
+    assert distance(quantize(model, samples=[x])(x)[..., 1:], model(x)[..., 1:]) < 0.03
+
+
+def test_a_residual_is_not_read_from_the_codes_of_its_pool():
+    def model(x):
+        y = conv(x, kernel(0, 3, 3, 32, 32))
+        pooled = lax.reduce_window(y, -np.inf, lax.max, (1, 3, 3, 1), (1,) * 4, "SAME")
+        return y + conv(pooled, kernel(1, 1, 1, 32, 32))
+
+    checked(model, shape=(4, 16, 16, 32), layers=2)
+
+
+def test_a_while_loop_under_vmap():
+    def looped(weight, x):
+        def step(state):
+            return state[0] + 1, jnp.tanh(state[1] @ weight)
+
+        return lax.while_loop(lambda state: state[0] < 3 + (x[0, 0] > 0), step, (0, x @ weight))[1]
+
+    model, weight, x = jax.vmap(looped, (None, 0)), kernel(0, 64, 64), normal(1, 4, 64, 64)
+    assert distance(quantize(model, weight, samples=[x])(x), model(weight, x)) < 0.05
+
+
 def test_values_beyond_the_range_are_clipped():
     x = abs(normal(0, 32, 64))
     run = quantize(dense, np.eye(64, dtype=np.float32), samples=[x])

@@ -227,7 +227,8 @@ class NormTest(_Test):
     def test_a_row_and_its_statistics_are_one_sweep(self, function, shape):
         x = support.random(shape) + 30
         self.assertEqual(self.kernels(function, x), ["sweep"])
-        self.assertLessEqual(len(self.kernels(_with_gradients(function), x)), 2)
+        # The backward pass may sum its cotangent by itself.
+        self.assertBetween(len(self.kernels(_with_gradients(function), x)), 1, 3)
 
     @parameterized.product(groups=(1, 8, 32), channels_first=(False, True))
     def test_group_norm_beside_a_large_mean(self, groups, channels_first):

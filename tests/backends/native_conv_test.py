@@ -22,7 +22,8 @@ _LANES = (16, 8, 4)
 # The algorithm of the forward pass, x, the kernel, the output channels, and the options.
 _CASES = {
     "three panels": ("direct", (2, 9, 11, 21), (3, 2), 150, {"stride": (2, 1), "padding": 1}),
-    "chunks of inputs": ("direct", (3, 15, 6, 1100), (1, 1), 70, {}),
+    "chunks of inputs": ("direct", (3, 15, 7, 1100), (1, 2), 70, {}),
+    "a matrix in chunks": ("matrix product", (3, 15, 6, 1100), (1, 1), 70, {}),
     "one pixel": ("stationary direct", (1, 1, 1, 530), (1, 1), 150, {}),
     "few pixels": (
         "stationary direct",

@@ -33,6 +33,9 @@ class _Kernel:
     def results(self, *arrays):
         return [self.result]
 
+    def as_layer(self, *arrays):
+        return None
+
 
 def _run(write, shape, dtype, *arrays):
     operation = _Kernel(write, jax.ShapeDtypeStruct(shape, dtype))
@@ -77,6 +80,9 @@ class WritingTest(support.TestCase):
             ties = (exact / 2 + np.roll(exact, 1) / 2).astype(np.float32)
             x = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, 2 * ties)])
             expected = x.astype(every.dtype).astype(np.float32)
+        if (dtype, width) == ("bfloat16", 8) and target.features().get("avx512bf16"):
+            # That instruction takes a subnormal number for zero, as all of XLA's arithmetic does.
+            expected[abs(x) < np.finfo(np.float32).tiny] = 0
         np.testing.assert_array_equal(_run(copy, exact.shape, np.float32, every), exact)
         np.testing.assert_array_equal(_run(copy, x.shape, dtype, x).astype(np.float32), expected)
 

@@ -194,6 +194,7 @@ class ImportsTest(absltest.TestCase):
         for module, path in _SOURCES.items():
             allowed = {"jax", "numpy", *(["absl"] if module.startswith("bench.") else [])}
             allowed |= {"llvmlite"} if module.startswith("_src.native.") else set()
+            allowed |= {"tqdm"} if module == "_src.accelerate.quantize.api" else set()
             allowed |= {"jaxlib"} if module == "_src.pallas.gpu.access" else set()
             allowed |= (
                 {"keras"} if module.startswith(("keras.", "_src.accelerate.keras")) else set()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -41,7 +41,7 @@ def _call(trace: Callable[[Callable[[], Any]], Any], fun: Any, args: Any, kwargs
 
 
 def accelerate(
-    fun: Callable[_P, _Result], *, precision: str | None = None
+    fun: Callable[_P, _Result], *, precision: Literal["bfloat16"] | None = None
 ) -> Callable[_P, _Result]:
     """Runs the layers of any JAX function on our CPU kernels.
 
@@ -88,7 +88,7 @@ def accelerate(
 
 
 def prepare(
-    fun: Callable[..., _Result], *weights: Any, precision: str | None = None
+    fun: Callable[..., _Result], *weights: Any, precision: Literal["bfloat16"] | None = None
 ) -> Callable[..., _Result]:
     """The jitted and accelerated `fun` for inference, with `weights` bound.
 

@@ -69,11 +69,11 @@ class Attention(Sweep):
         parts = ceil_div(pixels, height)
         # A sum over the rows of an image belongs to one task.
         together = parts if COLUMN_PRODUCT in names else 1
-        threads, steps = kernel.target().threads, images * parts // together
+        threads, units = kernel.target().threads, images * parts // together
         # Each task packs the right sides anew, so it takes whole images where there are enough.
         tasks = images if images % threads == 0 else max(images, 4 * threads)
-        least = max(steps // tasks, _TASK_SCORES // (together * height * columns))
-        for first, last in kernel.parallel_ranges(steps, least):
+        least = max(units // tasks, _TASK_SCORES // (together * height * columns))
+        for first, last in kernel.parallel_ranges(units, least):
             task = _Task(self, refs[: -len(self.outputs)], refs[-len(self.outputs) :], height)
             for step in loop(first * together, last * together):
                 image, part = unravel(step, [images, parts])

@@ -50,6 +50,7 @@ _REQUIRED = {
         "split": "axis sizes",
         "tile": "reps",
         "transpose": "permutation",
+        "stack": "axis",
         "unstack": "axis",
         "while": "body_jaxpr body_nconsts cond_jaxpr cond_nconsts",
     }.items()

@@ -1,5 +1,7 @@
 """Whole functions in 8-bit integers."""
 
+from __future__ import annotations
+
 import functools
 import numbers
 import tempfile

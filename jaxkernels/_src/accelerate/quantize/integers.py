@@ -1,7 +1,7 @@
 """Writes the integer program."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -69,10 +69,24 @@ class _Writing(replay.Replay):
             array: (rounded.grid, own)
             for layer, rounded in self._rounded.items()
             if rounded.grid.suits_residuals and kind(layer.eqn) != "dot_general"
-            for array, own in network.path(layer)
-            if type_of(array).size == type_of(layer.x).size
+            for array, own in self._with_the_same_values(layer)
         }
         self._narrow = self._only_read_as_codes()
+
+    def _with_the_same_values(self, layer: Layer) -> Iterator[tuple[Any, Channels]]:
+        """The arrays that the range of the layer's input holds. A pool's input reaches lower."""
+        for array, own in self.network.path(layer):
+            if type_of(array).size == type_of(layer.x).size:
+                yield array, own
+            eqn = self._graph.producer(array)
+            if eqn and kind(eqn) not in (
+                "pad",
+                "reshape",
+                "transpose",
+                "squeeze",
+                "convert_element_type",
+            ):
+                return
 
     def _is_residual(self, eqn: JaxprEqn, atom: Atom) -> bool:
         """Whether `eqn` is a sum of two images that reads `atom` from its codes."""

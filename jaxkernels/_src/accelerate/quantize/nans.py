@@ -40,7 +40,8 @@ def restored(network: Network, args: Sequence[Any], results: list[Any]) -> list[
             apart = is_finite.all()
             for axis, found in enumerate(strides):
                 stride, count = found[result], shape[axis]
-                if stride == _LOST and not axis and y.shape[:1] == (count,):
+                is_batch = not axis and y.shape[:1] == (count,) and count not in y.shape[1:]
+                if stride == _LOST and is_batch:
                     stride = y.size // count
                 if stride > 0 and (own := _axis(y.shape, stride, count)):
                     each = is_finite.all([a for a in range(len(shape)) if a != axis])
@@ -69,7 +70,8 @@ def _strides(network: Network, argument: Var, axis: int) -> dict[Var, int]:
             (i, found[v]) for i, v in enumerate(eqn.invars) if isinstance(v, Var) and v in found
         ]
         for result in eqn.outvars if known else ():
-            found[result] = min(_stride(eqn, result, *own, shape[axis]) for own in known)
+            strides = {_stride(eqn, result, *own, shape[axis]) for own in known}
+            found[result] = _MIXED if min(strides) > 0 and len(strides) > 1 else min(strides)
     return found
 
 
@@ -101,8 +103,24 @@ def _stride(eqn: JaxprEqn, result: Var, operand: int, stride: int, count: int) -
         if axis in params["axes"]:
             return _MIXED
         axis -= sum(other < axis for other in params["axes"])
-    elif new[axis : axis + 1] != (size,):
-        if size not in new:
+    elif name == "stack":
+        axis += params["axis"] <= axis
+    elif name == "unstack" and axis != params["axis"]:
+        axis -= params["axis"] < axis
+    elif len(new) != len(old) or editing.bodies(eqn):
+        return _LOST
+    elif new[axis] != size:
+        # Whole batches may be joined and taken apart again, as for a flipped copy of each image.
+        places = [
+            new[axis],
+            *(type_of(atom).shape[axis] for atom in eqn.invars if type_of(atom).ndim == len(old)),
+        ]
+        if name == "slice" and (params["strides"] or [1] * len(old))[axis] == 1:
+            places.append(params["start_indices"][axis])
+        elif name not in ("concatenate", "split"):
             return _LOST
-        axis = new.index(size)
+        if any(place % (inner * count) for place in places):
+            return _LOST
+    elif name == "rev" and axis in params["dimensions"]:
+        return _MIXED
     return inner * math.prod(new[axis + 1 :])

@@ -16,8 +16,10 @@ from jaxkernels._src.accelerate import watch
 from jaxkernels._src.accelerate.quantize import channels, layers
 from jaxkernels._src.accelerate.quantize.channels import Channels
 from jaxkernels._src.accelerate.quantize.layers import Layer, Numbers
+from jaxkernels._src.accelerate.rules import resize_steps
 from jaxkernels._src.graph import building, editing, flattening, simplifying
 from jaxkernels._src.graph.building import Replacement
+from jaxkernels._src.graph.constants import Constants
 from jaxkernels._src.graph.equations import Atom, kind, type_of
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.native import primitive
@@ -38,9 +40,16 @@ class Network:
         self.arguments = [v for v in self.jaxpr.invars if v not in self.weights]
         self.varying = _varying(self.jaxpr, weights)
         eqns = [eqn for eqn in self.graph.eqns if not self.varying.isdisjoint(eqn.outvars)]
+        constants = Constants(self.graph)
+
+        def match(eqn: JaxprEqn) -> Layer | str:
+            read = resize_steps.READERS["dot_general"]
+            is_resize = kind(eqn) == "dot_general" and read(eqn, self.graph, constants)
+            return "it is a resize" if is_resize else layers.match(eqn, self.varying)
+
         # These two are by the `id` of an equation.
         self.products = {
-            id(eqn): layers.match(eqn, self.varying)
+            id(eqn): match(eqn)
             for eqn in eqns
             if eqn.primitive.name in layers.PRODUCTS and _is_inexact(eqn.invars[0])
         }
@@ -142,6 +151,8 @@ def _can_enter(eqn: JaxprEqn) -> bool:
     return (
         kind(eqn) in ("scan", "while", "cond")
         and flattening.is_layer(eqn)
+        # Under `vmap`, a condition may have one answer for each example.
+        and not (kind(eqn) == "while" and type_of(editing.bodies(eqn)[0].outvars[0]).shape)
         and all(isinstance(a.aval, jax.core.ShapedArray) for a in (*eqn.invars, *eqn.outvars))
         and not any(body.constvars for body in editing.bodies(eqn))
     )

@@ -1,5 +1,7 @@
 """The table that says what runs each layer of a function."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -177,7 +179,7 @@ def _table(rows: Sequence[Row]) -> Table[Row]:
     has_one_reason = is_refused and len(reasons) == 1
     if is_refused:
         reason = min(reasons) if has_one_reason else "each row says why"
-        summary = f"Nothing is accelerated: {reason}"
+        summary = f"No layer is accelerated: {reason}"
     cells = [
         [r.scope, r.operation, r.shapes, r.dtype, r.kernel, "" if has_one_reason else r.note]
         for r in rows

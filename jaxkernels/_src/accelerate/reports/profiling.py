@@ -1,5 +1,7 @@
 """The table that says where the time of a call goes."""
 
+from __future__ import annotations
+
 import functools
 import pathlib
 import tempfile
