@@ -57,13 +57,15 @@ class _Network:
             return jax.tree.map(np.float32, jax.jit(self.step)(*wide)[1])
 
     def step_nearest_to(self, found):
-        """Plain JAX's, with each gradient anywhere between its float32 and its float64 value.
+        """Plain JAX's, with gradients that are as near to float64's as its own are.
 
-        A norm's variance cancels, so that XLA's own rounding takes up most of the tolerance.
+        XLA computes these small norms on both sides. Their variance cancels, so that its rounding
+        alone takes two float32 results further apart than the tolerance.
         """
 
-        def between(ours, *ends):
-            return np.clip(ours, np.minimum(*ends), np.maximum(*ends))
+        def between(ours, plain, exact):
+            error = abs(plain - exact).max()
+            return np.clip(ours, exact - error, exact + error)
 
         value, gradients = self.plain[1]
         return value, jax.tree.map(between, found[1], gradients, self._exact_step)

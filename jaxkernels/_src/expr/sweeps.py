@@ -61,20 +61,23 @@ class _Planner:
         # How many sweeps must run in turn to give a value. Those of one level are independent.
         # A sweep reads only values of lower levels, so that none waits for its own results.
         self._levels: dict[Var, int] = {}
-        self._lowest_level = 0
+        self._lowest = 0
         self._readers: dict[tuple[int, Var], _Group] = {}
         for eqn in graph.eqns:
             self._visit(eqn)
 
     def _level(self, atoms: Sequence[Atom]) -> int:
+        sources = (self._graph.source(atom)[0] for atom in atoms)
         return max(
-            [self._lowest_level, *(self._levels.get(v, 0) for v in editing.variables(atoms))]
+            (self._levels.get(v, 0) for v in editing.variables([*atoms, *sources])), default=0
         )
 
     def _visit(self, eqn: JaxprEqn) -> None:
         # No sweep may carry an effect ahead of an earlier one.
         level = max(self._levels.values(), default=0) + 1 if eqn.effects else 0
-        self._levels |= dict.fromkeys(eqn.outvars, level or self._level(eqn.invars))
+        self._levels |= dict.fromkeys(
+            eqn.outvars, max(level, self._level(eqn.invars), self._lowest)
+        )
         scores = self._storage.scores
         self._storage.follow(eqn)
         if eqn.outvars and (result := eqn.outvars[0]) in self._storage.computable:
@@ -85,8 +88,9 @@ class _Planner:
             atom = next((v for v in inputs if v in scores.values), eqn.invars[0])
             if not self._add(eqn, atom) and self._layouts.product(atom):
                 self._store(self._graph.producer(self._graph.source(atom)[0]), True)
-                # The levels so far took the scores for not stored, so all that follows comes after.
-                self._lowest_level = max(self._levels.values())
+                # The levels so far took the scores for not stored. XLA may read them from here on.
+                self._lowest = max(self._levels.values())
+                self._levels |= dict.fromkeys(eqn.outvars, self._lowest)
                 self._add(eqn, atom)
 
     def _store(self, eqn: Any, is_readable: bool) -> None:
