@@ -105,6 +105,26 @@ class IntegersTest(support.TestCase):
         with forms.planned_for(_TARGETS[target]):
             self.check(function, _extremes(weight, types[1]), _extremes(x, types[0]), is_prepared)
 
+    @parameterized.product(
+        narrow=(
+            lambda x: jnp.clip(jnp.round(x), 0, 255),
+            lambda x: jnp.clip(jnp.round(x), -7.5, 100.5),
+            lambda x: jnp.round(jnp.clip(x, 2.5, 99.5)),
+            lambda x: jnp.minimum(jnp.maximum(jnp.round(x), 9), -3),
+            lambda x: jnp.maximum(x, -20.7),
+        ),
+        dtype=("int8", "uint8", "int16"),
+    )
+    def test_rounding_and_saturation(self, narrow, dtype):
+        def model(x, term):
+            return narrow(x @ jnp.ones((64, 64)) + term).astype(dtype)
+
+        ends = np.nan, np.inf, -np.inf, 3e9, -3e9, -0.0, 32767.5
+        term = np.resize(np.float32([*ends, *np.arange(-600, 600) / 2]), (256, 64))
+        x = np.zeros_like(term)
+        self.assertIn("convert_element_type", jk.explain(model, x, term).rows[0].note)
+        np.testing.assert_array_equal(jk.accelerate(model)(x, term), jax.jit(model)(x, term))
+
     @parameterized.parameters(16, 8, 4)
     def test_images_stay_bytes_between_layers(self, lanes):
         def requantized(y, dtype):

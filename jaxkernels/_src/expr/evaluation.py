@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+from jax import lax
 
 from jaxkernels._src.expr import operations
 from jaxkernels._src.expr.expression import Step
@@ -48,6 +49,28 @@ class Evaluation:
         value = float.fromhex(step.detail) if is_number else math.nan
         return None if math.isnan(value) else value
 
+    def _limit(self, step: Step) -> tuple[int, float] | None:
+        """For `max` or `min` with a number, the other input and that number."""
+        for a, b in (step.inputs, step.inputs[::-1]) if step.operation in ("max", "min") else ():
+            if (limit := self._float(b)) is not None:
+                return a, limit
+        return None
+
+    def _quantized(self, i: int, dtype: str) -> Value:
+        """A float as a narrow integer. Its limits and its rounding take one instruction each."""
+        low, high, rounds = float(jnp.iinfo(dtype).min), float(jnp.iinfo(dtype).max), False
+        while self._given(i) is None:
+            step = self._steps[i]
+            is_even = (step.operation, step.detail) == ("round", lax.RoundingMethod.TO_NEAREST_EVEN)
+            if found := self._limit(step):
+                i, limit = found[0], min(max(found[1], low), high)
+                low, high = (limit, high) if step.operation == "max" else (low, limit)
+            elif is_even and not rounds and low.is_integer() and high.is_integer():
+                i, rounds = step.inputs[0], True
+            else:
+                break
+        return operations.to_integer(self.value(i), low, high, rounds=rounds)
+
     def _compute(self, step: Step) -> Value:
         name = step.operation
         if name == "constant":
@@ -55,10 +78,11 @@ class Evaluation:
             return values.constant(operations.element(step.dtype), number, self._width)
         if name == "concatenate":
             return self.value(step.inputs[sum(start <= self._column for start in step.detail) - 1])
-        if name in ("max", "min"):
-            for a, b in (step.inputs, step.inputs[::-1]):
-                if (limit := self._float(b)) is not None:
-                    return operations.with_limit(name, self.value(a), limit)
+        if found := self._limit(step):
+            return operations.with_limit(name, self.value(found[0]), found[1])
+        is_narrowing = name == "convert_element_type" and step.dtype in ("int8", "uint8", "int16")
+        if is_narrowing and self._steps[step.inputs[0]].dtype in operations.FLOATS:
+            return self._quantized(step.inputs[0], step.dtype)
         if name == "div" and 1e-30 < abs(divisor := self._float(step.inputs[1]) or 0) < 1e30:
             return self.value(step.inputs[0]) * (1 / divisor)  # As XLA does.
         arguments = [*map(self.value, step.inputs)]

@@ -66,10 +66,20 @@ def _convert(x: Value, dtype: str) -> Value:
     if not x.is_float:
         return x.cast("zext", I32) if x.element == I1 else x
     limits = jnp.iinfo(dtype)
-    # As in XLA, NaN gives 0 and other values saturate. No float32 equals the largest int32.
-    inside = functions.at_least(functions.at_most(x, min(limits.max, 2**31 - 128)), limits.min)
-    whole = where(x.is_nan(), 0.0, inside).cast("fptosi", I32)
+    # No float32 equals the largest int32.
+    whole = to_integer(x, limits.min, min(limits.max, 2**31 - 128), rounds=False)
     return where(x >= 2.0**31, limits.max, whole) if dtype == "int32" else whole
+
+
+def to_integer(x: Value, low: float, high: float, *, rounds: bool) -> Value:
+    """Clamps, and then truncates or, under 2**22, rounds to even. As in XLA, NaN gives 0."""
+    inside = values.minimum(values.maximum(x, float(low)), float(high))
+    if low != 0:
+        inside = where(x.is_nan(), 0.0, inside)
+    if not rounds:
+        return inside.cast("fptosi", I32)
+    # At that size a float32 has no fraction, so the sum's last bits are the integer.
+    return (inside + 1.5 * 2**23).cast("bitcast", I32) - 0x4B400000
 
 
 # These take some twenty instructions each.
