@@ -130,9 +130,18 @@ class Storage:
         if not any(map(is_large, (*eqn.invars, result))):
             return False
         has_scores = not self.scores.values.isdisjoint((result, *editing.variables(eqn.invars)))
-        if has_scores or (is_reduction(eqn) and type_of(result).size > 1):
+        if has_scores or (
+            is_reduction(eqn) and type_of(result).size > 1 and not self._is_global_max_pool(eqn)
+        ):
             return True
         return not self.images.isdisjoint(self.sources(eqn)) or self._feeds_a_layer(result)
+
+    def _is_global_max_pool(self, eqn: JaxprEqn) -> bool:
+        """Of a stored array that nothing else reads. XLA does that at the speed of memory."""
+        image = eqn.invars[0]
+        is_over_pixels = type_of(image).ndim - 1 not in eqn.params["axes"]
+        is_alone = image not in self.lazy and len(self._graph.users(image)) == 1
+        return kind(eqn) != "reduce_sum" and is_over_pixels and is_alone
 
     def _feeds_a_layer(self, variable: Var) -> bool:
         return any(
