@@ -140,7 +140,9 @@ class Storage:
         """Of a stored array that nothing else reads. XLA does that at the speed of memory."""
         image = eqn.invars[0]
         is_over_pixels = type_of(image).ndim - 1 not in eqn.params["axes"]
-        is_alone = image not in self.lazy and len(self._graph.users(image)) == 1
+        is_alone = (
+            isinstance(image, Var) and image not in self.lazy and len(self._graph.users(image)) == 1
+        )
         return kind(eqn) != "reduce_sum" and is_over_pixels and is_alone
 
     def _feeds_a_layer(self, variable: Var) -> bool:
