@@ -207,14 +207,7 @@ def write(p: Plan, x: Input, weight: Ref, is_packed: bool, output: Output) -> No
                     _copy_chunk(
                         p, weights.transpose(1, 0), right.starting(column, 0), k, tile.dot.weights
                     )
-                # The chunk that this task, or the next, is going to need.
-                wraps = index(panel + 1).equals(last) & ~index(k + words).equals(tile.inputs)
-                upcoming = (
-                    where(wraps, first, panel + 1) if is_chunked else panel + 1,
-                    where(wraps, k + words, where(index(panel + 1).equals(last), 0, k))
-                    if is_chunked
-                    else 0,
-                )
+                upcoming = _next_chunk(p, panel, k, words, first, last)
                 fetch = _prefetcher(p, packed if is_packed else right, weight, *upcoming)
                 for number, row, sums in blocks.multiply(own, rows, p.rows, weights, words, fetch):
 
@@ -229,6 +222,18 @@ def write(p: Plan, x: Input, weight: Ref, is_packed: bool, output: Output) -> No
                                 output.prefetch_tensors(locate(m + tile.rows)[0], own.width)
                     for totals in sums.carry(partial[panel - first, number], is_first, is_last):
                         output.store_tile(totals, own.starts, locate)
+
+
+def _next_chunk(
+    p: Plan, panel: Index, word: Index, words: Index, first: Index, last: Index
+) -> tuple[Index, Index]:
+    """The panel and the word that a task with the panels `first` to `last`, or the next, needs."""
+    if p.words >= p.tile.inputs:
+        return panel + 1, 0
+    ends_panels = index(panel + 1).equals(last)
+    starts_over = ends_panels & ~index(word + words).equals(p.tile.inputs)
+    next_word = where(starts_over, word + words, where(ends_panels, 0, word))
+    return where(starts_over, first, panel + 1), next_word
 
 
 def _prefetcher(

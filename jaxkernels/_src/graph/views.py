@@ -90,7 +90,9 @@ class View(NamedTuple):
         An axis that spans several of `other` is split, and none are joined.
         """
         inner = other.merged
+        # Our strides count positions in `inner`, whose axis `k` has steps of `places[k]` positions.
         places = View.whole(inner.shape).strides
+        # The furthest index that we reach along each axis. Past its end, the strides would change.
         reach = [self.offset // p % n for n, p in zip(inner.shape, places, strict=True)]
         offset = inner.offset + sum(i * s for i, s in zip(reach, inner.strides, strict=True))
         axes: list[tuple[int, int]] = []
