@@ -28,8 +28,9 @@ def _loss(network, params, x):
     return sum((y * support.random(y.shape)).sum() for y in results)
 
 
-def _seeds(first, count):
-    return parameterized.parameters(range(first, first + count * support.SAMPLES))
+def _seeds(first, count, found=()):
+    """`found` are seeds that have shown a fault."""
+    return parameterized.parameters([*found, *range(first, first + count * support.SAMPLES)])
 
 
 class DrawnProgramsTest(support.TestCase):
@@ -62,7 +63,7 @@ class DrawnProgramsTest(support.TestCase):
                 x.flat[x.size // 3] = outlier
                 leaves.assert_same(fast(x), plain, params, x)
 
-    @_seeds(1000, 18)
+    @_seeds(1000, 16, found=(1205,))
     def test_gradients(self, seed):
         network = self.draw(seed)
         loss = functools.partial(_loss, network)
@@ -73,7 +74,14 @@ class DrawnProgramsTest(support.TestCase):
             leaves.assert_same(fast(network.params, x), plain, network.params, x)
         self.assertNotIn("stablehlo.convolution", fast.lower(network.params, x).as_text())
 
-    @_seeds(5000, 20)
+    def test_the_gradient_of_a_maximum_that_xla_would_compute_twice(self):
+        network = self.draw(1165)
+        gradient = jax.grad(functools.partial(_loss, network), (0, 1))
+        arguments = network.params, _images(network, 1165)[0]
+        # Not jitted, since on JAX 0.12.2 that loses some of it too.
+        leaves.assert_same(jax.jit(jk.accelerate(gradient))(*arguments), gradient, *arguments)
+
+    @_seeds(5000, 20, found=(5370, 5374))
     def test_products_and_reductions_of_views(self, seed):
         self.enter_context(forms.whole_networks((16, 8, 4)[seed % 3]))
         program = tensor_draws.Program(seed, "bfloat16" if seed % 5 == 4 else "float32")

@@ -26,7 +26,7 @@ def fused(jaxpr: Jaxpr, passes: Sequence[Pass]) -> Jaxpr:
             result, own = one(result, pinned)
             computed += own
         if not (more := pinning.to_pin(jaxpr, result, computed) - pinned):
-            return result
+            return pinning.with_stored_candidates(jaxpr, result)
         pinned |= more
 
 

@@ -7,12 +7,17 @@ reads, and that would have two sets of bits, is *pinned*: it is computed once, a
 """
 
 import collections
+import functools
 from collections.abc import Iterable
+from typing import Any
 
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var
+from jax.interpreters import mlir
 
+from jaxkernels._src import isolation
 from jaxkernels._src.expr import operations, reading
-from jaxkernels._src.graph import editing, views
+from jaxkernels._src.graph import building, editing, views
+from jaxkernels._src.graph.building import Replacement
 from jaxkernels._src.graph.equations import kind
 from jaxkernels._src.graph.indexed import Graph
 
@@ -61,3 +66,38 @@ def to_pin(before: Jaxpr, after: Jaxpr, by_kernels: Iterable[Var]) -> set[Var]:
             if inherits or differs:
                 (found if result in compared else ambiguous).add(result)
     return found
+
+
+def _stored(x: Any) -> Any:
+    return isolation.isolated_on_cpu(lambda x: x, x.reshape(1, -1)).reshape(x.shape)
+
+
+_stored_p = Primitive("stored")
+_stored_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_stored_p, mlir.lower_fun(_stored, multiple_results=False))
+
+
+def with_stored_candidates(before: Jaxpr, after: Jaxpr) -> Jaxpr:
+    """`after`, where XLA stores the array of which it takes a maximum and then finds the place.
+
+    It would compute that array again inside the reduction, with other last bits.
+    """
+    old, graph = Graph(before), Graph(after)
+    compared = {
+        old.source(a)[0]
+        for e in before.eqns
+        if kind(e) == "eq"
+        for a in editing.variables(e.invars)
+    }
+    producers = (
+        graph.producer(graph.source(eqn.invars[0])[0])
+        for eqn in after.eqns
+        if kind(eqn) in ("reduce_max", "reduce_min") and eqn.outvars[0] in compared
+    )
+
+    def run(eqn: JaxprEqn, *arrays: Any) -> Any:
+        return _stored_p.bind(eqn.primitive.bind(*arrays, **eqn.params))
+
+    eqns = [eqn for eqn in producers if eqn and reading.is_elementwise(eqn)]
+    changes = [(eqn, Replacement(functools.partial(run, eqn), eqn.invars)) for eqn in eqns]
+    return building.replaced(graph, changes)

@@ -82,7 +82,7 @@ def with_late_broadcasts(jaxpr: Jaxpr, is_elementwise: Callable[[JaxprEqn], bool
 
     def run(eqn: JaxprEqn, parts: list[Any], *arrays: Any) -> Any:
         small = (lax.slice(x, [0] * x.ndim, part) for x, part in zip(arrays, parts, strict=True))
-        if kind(eqn) in ("select_n", "clamp"):  # They broadcast only scalars.
+        if kind(eqn) in ("select_n", "clamp", "add_any"):  # They broadcast no axes.
             small = (jnp.broadcast_to(x, shapes[eqn.outvars[0]]) if x.ndim else x for x in small)
         return jnp.broadcast_to(
             eqn.primitive.bind(*small, **eqn.params), type_of(eqn.outvars[0]).shape
