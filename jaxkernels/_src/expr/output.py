@@ -112,9 +112,12 @@ class Output:
         def given(i: int) -> Value | None:
             if steps[i].operation not in ("sums", "operand"):
                 return None
-            return values.concatenate([load_one(steps[i].detail, vector) for vector in vectors])
+            parts = [load_one(steps[i].detail, vector) for vector in vectors]
+            return values.concatenate([*parts, *parts[: count - len(parts)]])
 
-        evaluation = Evaluation(steps, lanes * len(vectors), given)
+        # LLVM 22 has misplaced lanes of a vector of 24. It drops the work on the spare ones.
+        count = 1 << (len(vectors) - 1).bit_length()
+        evaluation = Evaluation(steps, lanes * count, given)
         found = [*map(evaluation.value, self.expression.results)]
         for ref, value in zip(self.results, found, strict=True):
             for i, vector in enumerate(vectors):

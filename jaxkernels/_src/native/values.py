@@ -305,8 +305,7 @@ def _lane_numbers(lanes: tuple[int, ...]) -> Value:
 def concatenate(parts: Sequence[Value]) -> Value:
     if len(parts) == 1:
         return parts[0]
-    # A power of two. LLVM 22's code generator can misplace lanes when it joins 12 and 12.
-    half = 1 << (len(parts) - 1).bit_length() - 1
+    half = (len(parts) + 1) // 2
     a, b = concatenate(parts[:half]), concatenate(parts[half:])
     width = max(a.width, b.width)
     lanes = [*range(a.width), *range(width, width + b.width)]
