@@ -83,12 +83,8 @@ def with_stored_candidates(before: Jaxpr, after: Jaxpr) -> Jaxpr:
     It would compute that array again inside the reduction, with other last bits.
     """
     old, graph = Graph(before), Graph(after)
-    compared = {
-        old.source(a)[0]
-        for e in before.eqns
-        if kind(e) == "eq"
-        for a in editing.variables(e.invars)
-    }
+    sources = (old.source(atom)[0] for e in before.eqns if kind(e) == "eq" for atom in e.invars)
+    compared = set(editing.variables(sources))
     producers = (
         graph.producer(graph.source(eqn.invars[0])[0])
         for eqn in after.eqns
