@@ -113,13 +113,9 @@ def _while(condition: Jaxpr, body: _Body, first: int, carried: int, *inputs: Any
 def _scan(
     eqn: JaxprEqn, jaxpr: Jaxpr, is_fixed: list[bool], rewrite: Rewrite
 ) -> Callable[..., Any]:
-    def stacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(type_of(a).ndim != type_of(b).ndim for a, b in zip(outer, inner, strict=True))
-
     # The inputs are constants, then what is carried, then what is sliced.
-    last = len(eqn.invars) - stacked(eqn.invars, jaxpr.invars)
-    carried = len(eqn.outvars) - stacked(eqn.outvars, jaxpr.outvars)
-    first, length = last - carried, eqn.params["length"]
+    first, last = editing.scan_places(eqn)
+    carried, length = last - first, eqn.params["length"]
     body = _Body.of(jaxpr, [*is_fixed[:first], *[False] * carried, *is_fixed[last:]], rewrite)
     changing = editing.depending_on(body.ahead, set(jaxpr.invars[last:]))
     is_sliced = [v in changing for v in body.ahead.outvars]

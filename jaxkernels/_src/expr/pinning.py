@@ -78,9 +78,9 @@ mlir.register_lowering(_stored_p, mlir.lower_fun(_stored, multiple_results=False
 
 
 def with_stored_candidates(before: Jaxpr, after: Jaxpr) -> Jaxpr:
-    """`after`, where XLA stores the array of which it takes a maximum and then finds the place.
+    """Makes XLA store an array that is compared with its own maximum, as in that one's gradient.
 
-    It would compute that array again inside the reduction, with other last bits.
+    XLA would compute the array again for each use, with other last bits, and then find no match.
     """
     old, graph = Graph(before), Graph(after)
     sources = (old.source(atom)[0] for e in before.eqns if kind(e) == "eq" for atom in e.invars)

@@ -141,3 +141,14 @@ def depending_on(jaxpr: Jaxpr, inputs: Iterable[Var]) -> set[Var]:
         if not found.isdisjoint(variables(eqn.invars)):
             found.update(eqn.outvars)
     return found
+
+
+def scan_places(eqn: JaxprEqn) -> tuple[int, int]:
+    """Where what is carried, and what is sliced, start among a scan's inputs."""
+    (body,) = bodies(eqn)
+
+    def stacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.ndim != b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    sliced = len(eqn.invars) - stacked(eqn.invars, body.invars)
+    return sliced - len(eqn.outvars) + stacked(eqn.outvars, body.outvars), sliced

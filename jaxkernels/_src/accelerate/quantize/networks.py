@@ -134,13 +134,7 @@ def parts(eqn: JaxprEqn) -> tuple[int, int, int]:
         return 1, count, count
     if kind(eqn) == "while":
         return eqn.params["cond_nconsts"], count - len(eqn.outvars), count
-    (body,) = editing.bodies(eqn)
-
-    def stacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(type_of(a).ndim != type_of(b).ndim for a, b in zip(outer, inner, strict=True))
-
-    sliced = count - stacked(eqn.invars, body.invars)
-    return 0, sliced - len(eqn.outvars) + stacked(eqn.outvars, body.outvars), sliced
+    return 0, *editing.scan_places(eqn)
 
 
 def _is_inexact(atom: Atom) -> bool:

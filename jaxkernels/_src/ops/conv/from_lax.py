@@ -116,17 +116,17 @@ def run(
         layout = WeightLayout.of_view(View.whole(rhs.shape), [-1, -2, *range(rhs.ndim - 2)], groups)
     assert layout is not None
     layout = dataclasses.replace(layout, flipped=flipped)
-    task = Problem(
-        x.shape[0],
-        problem.planar(windows),
-        layout,
-        False,
-        problem.is_exact(call.precision),
-        (str(x.dtype), str(rhs.dtype)),
-    )
+    task = _problem(call, windows, layout, x, rhs)
     shape = x.shape[0], *(w.out for w in windows), task.output_shape[-1]
     (y,) = primitive.run(layers.convolution(name, task, shape, dtype), x, rhs)
     return _restored(y, _channels_last(numbers.out_spec))
+
+
+def _problem(
+    call: Call, windows: Sequence[Window], layout: WeightLayout, x: jax.Array, other: jax.Array
+) -> Problem:
+    is_exact, dtypes = problem.is_exact(call.precision), (str(x.dtype), str(other.dtype))
+    return Problem(x.shape[0], problem.planar(windows), layout, False, is_exact, dtypes)
 
 
 def _weight_gradient(
@@ -142,14 +142,7 @@ def _weight_gradient(
     shape = *(w.out for w in windows), x.shape[-1] // groups, g.shape[-1]
     layout = WeightLayout.of_view(View.whole(shape), [-1, -2, *range(len(windows))], groups)
     assert layout is not None
-    task = Problem(
-        x.shape[0],
-        problem.planar(swapped),
-        layout,
-        False,
-        problem.is_exact(call.precision),
-        (str(x.dtype), str(g.dtype)),
-    )
+    task = _problem(call, swapped, layout, x, g)
     (gradient,) = primitive.run(
         layers.WeightGradient(f"{name} weight gradient", task, shape, str(dtype)), x, g
     )
