@@ -12,6 +12,8 @@ import gpu_compiler
 import support
 from absl.testing import absltest, parameterized
 
+from jaxkernels._src.ops.conv import matrix_unit
+
 # Each dtype, data format and direction. The long run has all their combinations.
 _VARIANTS = [
     ("bfloat16", "channels_last", True),
@@ -56,7 +58,7 @@ class GpuTest(parameterized.TestCase):
     def test_convolutions_make_the_cudnn_calls_of_lax(self, case, dtype, data_format, train):
         ours, plain = defaults.both_on_gpu(case, dtype, data_format, train)
         self.assert_no_larger(ours, plain)
-        if train and case.mirror:
+        if train and case.mirror and not matrix_unit.RECOGNISES_ANY_GRADIENT:
             # Autodiff of the plain call would hide the weight's gradient from cuDNN.
             plain = defaults.on_gpu(*case.mirror.program(case.mirror.plain, dtype, data_format))
         self.assertLen(ours.cudnn, 3 if train else 1)

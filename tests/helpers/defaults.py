@@ -224,8 +224,10 @@ class OnGpu:
 def on_gpu(*program, **compiler_options):
     compiled = gpu_compiler.build(*program, **{gpu_compiler.NO_SPILLS: False}, **compiler_options)
     text = compiled.as_text()
-    call = r"= \((\w+\[[\d,]*]).*(window={[^}]*}, dim_labels=[^,]*).*target=\"__cudnn\$(\w+)"
-    cudnn = sorted((name, result, window) for result, window, name in re.findall(call, text))
+    # Up to JAX 0.12.1 cuDNN is reached by a custom call, and later by a fusion.
+    call = r"= \(?(\w+\[[\d,]*]).*(window={[^}]*}, dim_labels=[^,]*)"
+    kind = r".*(?:target=\"__cudnn\$|convolution_kind=)(\w+)"
+    cudnn = sorted((name, result, window) for result, window, name in re.findall(call + kind, text))
     types = dict(re.findall(r"(%[\w.-]+) = (\w+)\[", text))
     operands = re.findall(r"(?: dot| custom-call(?=.*__cublas))\((%[\w.-]+), (%[\w.-]+)", text)
     steps = sum(map(int, re.findall(r'"known_trip_count":{"n":"(\d+)"', text)))

@@ -16,6 +16,7 @@ from jaxkernels._src.ops.conv import plan, primitives
 from jaxkernels._src.ops.conv.native import bands
 from jaxkernels._src.ops.interpolate import xla as resize
 from jaxkernels._src.sampler import blocks
+from jaxkernels._src.taps import gathers
 from jaxkernels._src.taps import products as banded
 from jaxkernels._src.taps.native import kernels as rows
 
@@ -61,6 +62,13 @@ def portable(platform="gpu"):
 def computed_taps():
     """`portable`, as for an axis so long that the program computes a resize's taps."""
     with portable(), _form("computed_taps"), mock.patch.object(resize, "_MAX_TABLE_ENTRIES", 0):
+        yield
+
+
+@contextlib.contextmanager
+def halved():
+    """`portable`, as for a narrow image so large that it is resized half at a time."""
+    with portable(), _form("halved"), mock.patch.object(gathers, "_HALVED_ELEMENTS", 0):
         yield
 
 

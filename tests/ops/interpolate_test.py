@@ -218,5 +218,22 @@ class LongAxisTest(absltest.TestCase):
         support.assert_close(y.ravel(), x.reshape(7, -1).mean(1, np.float64))
 
 
+class HalvedTest(support.TestCase):
+    @parameterized.parameters(
+        ((2, 9, 8, 3), (19, 17), "cubic", "float16", "channels_first"),
+        ((1, 31, 40, 2), (7, 6), "linear", "bfloat16", "channels_last"),
+        ((1, 12, 11, 14, 2), (5, 3, 4), "cubic", "bfloat16", "channels_last"),
+    )
+    def test_a_gpu_resizes_half_at_a_time(self, shape, size, method, dtype, data_format):
+        self.compile_quickly()
+        self.enter_context(forms.halved())
+        x = support.image_in(data_format, support.random(shape, dtype))
+        options = {"size": size, "method": method, "antialias": True, "data_format": data_format}
+        ours, reference = (functools.partial(f, **options) for f in _BOTH)
+        step = jax.jit(lambda x: support.value_and_gradients(ours, {"x": x}, ours(x)))
+        self.assertIn("optimization_barrier", step.lower(x).as_text())
+        self.assert_matches(ours, reference, {"x": x})
+
+
 if __name__ == "__main__":
     absltest.main()

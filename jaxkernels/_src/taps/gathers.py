@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxkernels._src import arguments, arrays
 from jaxkernels._src.taps.table import Taps
@@ -19,6 +20,8 @@ from jaxkernels._src.taps.table import Taps
 # The most taps in one loop. 4x4 cubic taps take as long fused as in two passes (0.9 ms on
 # 2x64x64x64); beyond that, passes win, and unrolling only costs compile time.
 _MAX_UNROLLED = 16
+# Smaller sums between two passes are not worth `in_halves`' extra launches.
+_HALVED_ELEMENTS = 1 << 21
 
 
 def apply(x: jax.Array, tables: Mapping[int, Taps]) -> jax.Array:
@@ -31,8 +34,30 @@ def apply(x: jax.Array, tables: Mapping[int, Taps]) -> jax.Array:
     return functools.reduce(_one_pass, passes, x)
 
 
-def transpose(g: jax.Array, tables: Mapping[int, Taps]) -> jax.Array:
-    return apply(g, {axis: table.transposed for axis, table in reversed(list(tables.items()))})
+def transposed(tables: Mapping[int, Taps]) -> dict[int, Taps]:
+    return {axis: table.transposed for axis, table in reversed(list(tables.items()))}
+
+
+def in_halves(x: jax.Array, tables: Mapping[int, Taps]) -> jax.Array:
+    """As `apply`, rounded to `x`'s type. The wide sums between passes take no more bytes than
+    narrow ones would, since half of the outputs are done before the others start.
+    """
+    first, (axis, last) = next(iter(tables.values())), list(tables.items())[-1]
+    fused = len(tables) == 1 or math.prod(t.slots for t in tables.values()) <= _MAX_UNROLLED
+    small = x.size * first.out // first.size < _HALVED_ELEMENTS or last.out == 1
+    if fused or small or x.dtype == arguments.accumulation_dtype(x.dtype):
+        return apply(x, tables)
+
+    def half(x: jax.Array, outputs: slice) -> jax.Array:
+        index = last.index[outputs]
+        low, high = int(index.min()), int(index.max()) + 1
+        divisor = None if last.divisor is None else last.divisor[outputs]
+        table = Taps(high - low, index - low, last.weight[outputs], divisor)
+        rows = lax.slice_in_dim(x, low, high, axis=axis)
+        return apply(rows, {**tables, axis: table}).astype(x.dtype)
+
+    top, x = lax.optimization_barrier((half(x, slice(last.out // 2)), x))
+    return jnp.concatenate([top, half(x, slice(last.out // 2, None))], axis)
 
 
 def _weigh(values: jax.Array, weights: list[Any]) -> jax.Array:

@@ -1,8 +1,7 @@
 """Applies a tap table to each of several axes, with gathers or with matrix products."""
 
 import functools
-from collections.abc import Mapping
-from types import ModuleType
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jaxkernels._src.taps import gathers, products
 from jaxkernels._src.taps.table import Taps
 
 Tables = Mapping[int, Taps]
+Form = Callable[[jax.Array, Tables], jax.Array]
 
 
 def apply(x: jax.Array, tables: Tables) -> jax.Array:
@@ -25,12 +25,16 @@ def apply(x: jax.Array, tables: Tables) -> jax.Array:
         return apply(x.astype(jnp.uint8), tables) != 0
 
     def run(transposed: bool, x: jax.Array) -> jax.Array:
-        def on(form: ModuleType, x: jax.Array) -> jax.Array:
-            y: jax.Array = (form.transpose if transposed else form.apply)(x, tables)
-            return y.astype(x.dtype)
+        def rounded(form: Form, tables: Tables) -> Callable[[jax.Array], jax.Array]:
+            return lambda x: form(x, tables).astype(x.dtype)
 
-        tpu, default = (functools.partial(on, form) for form in (products, gathers))
-        return dispatch.by_platform(x, tpu=tpu, default=default)
+        gathered = gathers.transposed(tables) if transposed else tables
+        return dispatch.by_platform(
+            x,
+            tpu=rounded(products.transpose if transposed else products.apply, tables),
+            gpu=rounded(gathers.in_halves, gathered),
+            default=rounded(gathers.apply, gathered),
+        )
 
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return run(False, x)

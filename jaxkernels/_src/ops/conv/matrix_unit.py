@@ -14,6 +14,10 @@ from jaxkernels._src import arguments, arrays, autodiff, data_format, dispatch
 from jaxkernels._src.ops.conv import activations, operands, xla
 from jaxkernels._src.ops.conv.spec import ConvSpec
 
+# From then on XLA also knows the weight's gradient of a transposed convolution as autodiff writes
+# it, and its two gradients then share one padded copy of the cotangent.
+RECOGNISES_ANY_GRADIENT = jax.__version_info__ >= (0, 12, 2)
+
 
 def run(
     spec: ConvSpec,
@@ -93,4 +97,6 @@ def _transposed(spec: ConvSpec, x: jax.Array, weight: jax.Array, sum_type: Any =
         d_x, pull = jax.vjp(functools.partial(_convolve, spec, g), weight)
         return [d_x, *pull(x)]
 
+    if RECOGNISES_ANY_GRADIENT:
+        return forward(x, weight)
     return autodiff.with_gradient(forward, backward, x, weight)
