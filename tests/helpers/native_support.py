@@ -8,7 +8,7 @@ import support
 
 def kernels(lowered):
     """The label of each native call in a lowered program: its operator, then its algorithms."""
-    return re.findall(r'@jaxkernels_native_v2\(.*?name = "(.*?)"', lowered.as_text())
+    return re.findall(r'@jaxkernels_native_v3\(.*?name = "(.*?)"', lowered.as_text())
 
 
 def kernels_of(function, *args):

@@ -67,6 +67,11 @@ class Evaluation:
                 low, high = (limit, high) if step.operation == "max" else (low, limit)
             elif is_even and not rounds and low.is_integer() and high.is_integer():
                 i, rounds = step.inputs[0], True
+            elif step.operation == "min" and low == 0:
+                # A limit for each channel, as after `relu6`. If it is NaN, it becomes 0.
+                x, limits = map(self.value, step.inputs)
+                highs = values.minimum(values.maximum(limits, low), high)
+                return operations.to_integer(x, low, highs, rounds=rounds)
             else:
                 break
         return operations.to_integer(self.value(i), low, high, rounds=rounds)

@@ -67,13 +67,13 @@ def _convert(x: Value, dtype: str) -> Value:
         return x.cast("zext", I32) if x.element == I1 else x
     limits = jnp.iinfo(dtype)
     # No float32 equals the largest int32.
-    whole = to_integer(x, limits.min, min(limits.max, 2**31 - 128), rounds=False)
+    whole = to_integer(x, limits.min, float(min(limits.max, 2**31 - 128)), rounds=False)
     return where(x >= 2.0**31, limits.max, whole) if dtype == "int32" else whole
 
 
-def to_integer(x: Value, low: float, high: float, *, rounds: bool) -> Value:
+def to_integer(x: Value, low: float, high: float | Value, *, rounds: bool) -> Value:
     """Clamps, and then truncates or, under 2**22, rounds to even. As in XLA, NaN gives 0."""
-    inside = values.minimum(values.maximum(x, float(low)), float(high))
+    inside = values.minimum(values.maximum(x, float(low)), high)
     if low != 0:
         inside = where(x.is_nan(), 0.0, inside)
     if not rounds:

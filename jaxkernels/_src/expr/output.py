@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -87,10 +88,15 @@ class Output:
 
     def store(self, sums: Value, place: Ref, channel: Index) -> None:
         """Finishes a vector at one of `places`. Its lanes are the channels from `channel` on."""
-        self._finish([_Vector(sums, place, channel)], one_channel=False)
+        self._finish([_Vector(sums, place, channel)], {}, one_channel=False)
 
-    def _finish(self, vectors: Sequence[_Vector], *, one_channel: bool) -> None:
-        """They are computed as one wide vector, so that their instructions alternate."""
+    def _finish(
+        self, vectors: Sequence[_Vector], loaded: dict[Any, Value], *, one_channel: bool
+    ) -> None:
+        """They are computed as one wide vector, so that their instructions alternate.
+
+        `loaded` keeps the per-channel operands for later rows. After a store, LLVM would load again.
+        """
         lanes, steps = vectors[0].sums.width, self.expression.steps
 
         def load_one(number: int | None, vector: _Vector) -> Value:
@@ -105,9 +111,11 @@ class Output:
             if not operand.is_same_for_all_rows:
                 element = vector.place.base.cast("ptrtoint", ir.I64) + vector.place.displacement
                 row = element // (self.results[0].size // operand.rows.size)
-            ref = ref.shift(operand.rows.at(row)).shift(vector.channel if operand.stride else 0)
-            is_wide = operand.stride and not one_channel
-            return rows.load(ref, lanes if is_wide else 1).broadcast(lanes)
+            if (key := (number, str(row), str(vector.channel))) not in loaded:
+                ref = ref.shift(operand.rows.at(row)).shift(vector.channel if operand.stride else 0)
+                is_wide = operand.stride and not one_channel
+                loaded[key] = rows.load(ref, lanes if is_wide else 1).broadcast(lanes)
+            return loaded[key]
 
         def given(i: int) -> Value | None:
             if steps[i].operation not in ("sums", "operand"):
@@ -131,7 +139,7 @@ class Output:
         *,
         one_channel: bool = False,
     ) -> None:
-        """Finishes a register tile, row by row in order.
+        """Finishes a register tile. Where its rows share a place, the last one counts.
 
         `locate(m)` is the place and the channel of row `m`, from which its vectors lie `starts` on.
         """
@@ -145,9 +153,10 @@ class Output:
 
         names = self.expression.operations
         if len(names) <= _MAX_UNROLLED and operations.COSTLY.keys().isdisjoint(names):
-            for m, row in enumerate(rows):
-                for vector in placed(m, row):
-                    self._finish([vector], one_channel=one_channel)
+            loaded: dict[Any, Value] = {}
+            for column in zip(*itertools.starmap(placed, enumerate(rows)), strict=True):
+                for vector in column:
+                    self._finish([vector], loaded, one_channel=one_channel)
             return
         lanes = rows[0][0].width
         dtype = "float32" if rows[0][0].is_float else "int32"
@@ -162,4 +171,4 @@ class Output:
                 for m in (first + i for i in range(together))
                 for vector in placed(m, [waiting[m, v].load(lanes) for v in range(len(starts))])
             ]
-            self._finish(vectors, one_channel=one_channel)
+            self._finish(vectors, {}, one_channel=one_channel)

@@ -25,7 +25,7 @@ from jaxkernels._src.native.loader import for_good
 
 # Stored programs call these. Add a name when kernels need more of the handler than a release gave
 # them, so that the release refuses such a program, where it would otherwise crash.
-_NAMES = ("jaxkernels_native", "jaxkernels_native_v2")
+_NAMES = ("jaxkernels_native", "jaxkernels_native_v2", "jaxkernels_native_v3")
 NAME = _NAMES[-1]
 
 _INTEGER_ATTRIBUTES = ("key", "tasks", "workers")

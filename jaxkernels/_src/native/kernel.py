@@ -218,7 +218,7 @@ class Source:
     algorithms: tuple[str, ...]
     tasks: int
     workers: int
-    # The shared, and the private.
+    # The shared, and the private where a thread's own is too small.
     scratch_bytes: tuple[int, int]
     parameters: bytes
 
@@ -237,9 +237,9 @@ def write(
     module = ir.Module()
     state = _write_task(module, kernel, arrays, depth, on)
     repeats = np.broadcast_shapes(*(array.shape[:depth] for array in arrays))
-    kinds = I64, I64, POINTER, POINTER
+    kinds = I64, I64, POINTER, POINTER, POINTER
     with module.define(runtime.ENTRY, I64, kinds, exported=True) as names:
-        task, worker, done, buffers = map(Value, names, kinds)
+        task, worker, done, buffers, thread_scratch = map(Value, names, kinds)
         block = Value(ir.current().run_first(f"load {POINTER}, {buffers}"), POINTER)
 
         def sized(size: int) -> Index:
@@ -253,7 +253,8 @@ def write(
         pointers = [addresses[i].load().cast("inttoptr", POINTER) for i in range(addresses.size)]
         affordable = max(state.budget // max(state.private_bytes, 1), 2)
         workers = min(on.threads, state.tasks, affordable)
-        scratch = state.shared_bytes, workers * state.private_bytes
+        is_large = state.private_bytes > runtime.THREAD_SCRATCH_BYTES
+        scratch = state.shared_bytes, workers * state.private_bytes * is_large
         with when(task.equals(0)):
             sizes = [*(_bytes(array.shape, array.dtype) for array in arrays), *scratch]
             written = zip(pointers[arguments:], map(sized, sizes[arguments:]), strict=True)
@@ -262,7 +263,10 @@ def write(
             at = [p if size > 1 else 0 for p, size in zip(places, array.shape, strict=False)]
             whole = Ref.to(pointers[i], array.shape, array.dtype, checked=False)
             pointers[i] = whole[tuple(at)].pointer
-        pointers[-1] = refs.moved(pointers[-1], worker * sized(state.private_bytes))
+        own_part = refs.moved(pointers[-1], worker * sized(state.private_bytes))
+        pointers[-1] = values.where(
+            values.index(sized(int(is_large))) > 0, own_part, thread_scratch
+        )
         operands = ", ".join(map(str, (local, worker, repeat * tasks, done, *pointers, block)))
         finish(Value(ir.current().run(f"call i64 @task({operands})"), I64))
     count, parameters = state.tasks * math.prod(repeats), bytes(state.parameters or b"")

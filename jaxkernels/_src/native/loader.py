@@ -6,6 +6,7 @@ Stored programs hold these attributes, so their names and meanings must stay.
 import base64
 import collections
 import ctypes
+import functools
 import hashlib
 import threading
 import weakref
@@ -13,7 +14,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from jaxkernels._src.native import cache, compiler, cores, runtime, target
+from jaxkernels._src.native import cache, compiler, cores, runtime, system, target
 
 _Kept = TypeVar("_Kept")
 
@@ -32,6 +33,7 @@ _recent: collections.OrderedDict[int, str] = collections.OrderedDict()
 _libraries: weakref.WeakValueDictionary[int, compiler.Library] = weakref.WeakValueDictionary()
 _sites: list[tuple[runtime.Site, compiler.Library]] = for_good([])
 _sites_after_sweep = 0
+_thread_key = functools.cache(system.new_thread_key)
 
 
 def pack(text: str) -> str:
@@ -72,7 +74,7 @@ def load(attributes: Mapping[str, Any]) -> runtime.Site:
     key, workers = attributes["key"], min(attributes["workers"], cores.usable())
     with _lock:
         library = _libraries.get(key) or compiler.Library(unpack(attributes["code"]))
-        site = runtime.Site(library.address(f"k{key}"), attributes["tasks"], workers)
+        site = runtime.Site(library.address(f"k{key}"), attributes["tasks"], workers, _thread_key())
         _libraries[key] = library
         _sites.append((site, library))
         _sweep()

@@ -21,7 +21,8 @@ from jaxkernels._src.native.control import (
 from jaxkernels._src.native.ir import I32, I64, POINTER, VOID
 from jaxkernels._src.native.values import Index, Value, index
 
-# A kernel's function, of a task, a worker, the count of ended tasks, and the buffers.
+# A kernel's function, of a task, a worker, the count of ended tasks, the buffers, and the thread's
+# scratch.
 ENTRY = "kernel_entry"
 # The functions of `source`, and the one that it needs, which takes a frame and room for an error.
 HANDLER, DROP, PYTHON = "handler", "drop", "jaxkernels_python_handler"
@@ -33,12 +34,17 @@ _SPINS = 256
 _WHOLE_SYSTEM = 15  # The only scope that Arm's instruction barrier has.
 # A call's counters for `claim`: for so many stages, one for each share of their tasks.
 CLAIMING_STAGES, MAX_SHARES = 8, 16
+# Each thread keeps this scratch, which so stays in its core's cache from one kernel to the next.
+# XLA's buffers move between cores, which made small networks up to a fifth slower.
+THREAD_SCRATCH_BYTES, _SCRATCH_ALIGNMENT = 2 << 20, 64
 
 
 class Site(ctypes.Structure):
     """One call in one executable, which holds it as that call's state."""
 
-    _fields_ = tuple((name, c_int64) for name in ("function", "tasks", "workers", "is_dropped"))
+    _fields_ = tuple(
+        (name, c_int64) for name in ("function", "tasks", "workers", "thread_key", "is_dropped")
+    )
 
 
 class _Job(ctypes.Structure):
@@ -49,6 +55,7 @@ class _Job(ctypes.Structure):
 
     _fields_ = (
         *((name, c_int64) for name in ("function", "tasks", "taken", "failed", "workers")),
+        ("thread_key", c_int64),
         ("owners", c_int64),
         ("done", c_int64),
         ("claimed", c_int64 * (CLAIMING_STAGES * MAX_SHARES)),
@@ -146,11 +153,24 @@ def _succeeds(frame: Value, function: Any, structure: Any, **fields: Index) -> V
     return error.equals(0)
 
 
-def _work(job: Value) -> None:
+def _thread_scratch(key: Value) -> Value:
+    """Its address, or 0 if no memory is left."""
+    block = Variable(values.call(system.GET_THREAD_VALUE, POINTER, key).cast("ptrtoint", I64))
+    with when(block.value.equals(0)):
+        block.value = _allocate(THREAD_SCRATCH_BYTES + _SCRATCH_ALIGNMENT)
+        values.call(system.SET_THREAD_VALUE, I32, key, _pointer(block.value))
+    return (block.value + (_SCRATCH_ALIGNMENT - 1)) & -_SCRATCH_ALIGNMENT
+
+
+def _allocate(size: Index) -> Value:
+    return values.call("calloc", POINTER, index(1), index(size)).cast("ptrtoint", I64)
+
+
+def _work(job: Value, scratch: Value) -> None:
     worker, task = _increase(job, _Job.workers), Variable(_increase(job, _Job.taken))
     for _ in repeat_while(lambda: task.value < _read(job, _Job.tasks)):
         done, buffers = job + _Job.done.offset, job + ctypes.sizeof(_Job)
-        status = _call(_read(job, _Job.function), task.value, worker, done, buffers)
+        status = _call(_read(job, _Job.function), task.value, worker, done, buffers, scratch)
         with when(~status.equals(0)):
             _increase(job, _Job.failed)
         _increase(job, _Job.done)
@@ -202,10 +222,7 @@ def _new_job(frame: Value, site: Value) -> Value:
     operands = _read(args, abi.Args.args)
     skipped = _read(_read(operands), abi.Buffer.dtype, I32).equals(abi.COMPLEX64).cast("zext", I64)
     inputs, outputs = _read(args, abi.Args.size) - skipped, _read(rets, abi.Rets.size)
-    size = (inputs + outputs) * _WORD + ctypes.sizeof(_Job)
-    job = values.call("calloc", POINTER, index(1), size).cast("ptrtoint", I64)
-    with when(job.equals(0)):
-        finish(_fail(frame, "no memory is left to start a jaxkernels kernel"))
+    job = _allocated(frame, _allocate((inputs + outputs) * _WORD + ctypes.sizeof(_Job)))
     for first, count, buffers in (
         (index(0), inputs, operands + skipped * _WORD),
         (inputs, outputs, _read(rets, abi.Rets.rets)),
@@ -213,10 +230,16 @@ def _new_job(frame: Value, site: Value) -> Value:
         for i in loop(count):
             data = _read(_read(buffers + i * _WORD), abi.Buffer.data)
             _write(job + ctypes.sizeof(_Job) + (first + i) * _WORD, None, data)
-    _write(job, _Job.function, _read(site, Site.function))
-    _write(job, _Job.tasks, _read(site, Site.tasks))
+    for name in ("function", "tasks", "thread_key"):
+        _write(job, getattr(_Job, name), _read(site, getattr(Site, name)))
     _write(job, _Job.owners, 1)
     return job
+
+
+def _allocated(frame: Value, address: Value) -> Value:
+    with when(address.equals(0)):
+        finish(_fail(frame, "no memory is left to start a jaxkernels kernel"))
+    return address
 
 
 def _fail(frame: Value, message: str) -> Value:
@@ -248,15 +271,19 @@ def source() -> str:
         ir.current().append(f"store atomic i64 1, {flag} release, align {_WORD}")
         ir.current().append("ret void")
     with module.define("helper", VOID, [I64], exported=False) as (argument,):
-        _work(Value(argument, I64))
-        _release(Value(argument, I64))
+        job = Value(argument, I64)
+        scratch = _thread_scratch(_read(job, _Job.thread_key))
+        with when(~scratch.equals(0)):
+            _work(job, scratch)
+        _release(job)
         ir.current().append("ret void")
     with module.define(HANDLER, I64, [I64], exported=True) as (argument,):
         frame = Value(argument, I64)
         site = _site(frame)
+        scratch = _allocated(frame, _thread_scratch(_read(site, Site.thread_key)))
         job = _new_job(frame, site)
         _start_helpers(frame, site, job)
-        _work(job)
+        _work(job, scratch)
         wait_for(_pointer(job, _Job.done), _read(job, _Job.tasks))
         failed = _read(job, _Job.failed)
         _release(job)

@@ -28,6 +28,13 @@ YIELD_THREAD, YIELD_ARGUMENTS = {
     "darwin": ("thread_switch", (0, 0, 0)),
 }.get(sys.platform, ("sched_yield", ()))
 
+# The functions that read and set a thread's own value under a key.
+GET_THREAD_VALUE, SET_THREAD_VALUE = (
+    ("FlsGetValue", "FlsSetValue")
+    if sys.platform == "win32"
+    else ("pthread_getspecific", "pthread_setspecific")
+)
+
 _HWCAP, _HWCAP2 = 16, 26
 
 # Each jumps through the pointer whose address follows it, and spoils only a scratch register.
@@ -51,10 +58,17 @@ if sys.platform == "win32":
         runtime = ctypes.CDLL("ucrtbase")
         return {
             **{name: runtime[name] for name in ("calloc", "free", "memcpy", "memmove", "memset")},
-            YIELD_THREAD: _kernel32[YIELD_THREAD],
+            **{n: _kernel32[n] for n in (YIELD_THREAD, GET_THREAD_VALUE, SET_THREAD_VALUE)},
             # LLVM calls it to touch each page of a large stack frame, as Windows demands.
             "__chkstk": ctypes.WinDLL("ntdll")["__chkstk"],
         }
+
+    def new_thread_key() -> int:
+        """For a value of each thread's own, which goes to `free` when that thread ends."""
+        key: int = _kernel32.FlsAlloc(ctypes.CDLL("ucrtbase").free)
+        if key < 0:
+            raise OSError("no thread-local key is left")
+        return key
 
     def _executable(code: bytes) -> int | None:
         size, _kernel32.VirtualAlloc.restype = c_size_t(mmap.PAGESIZE), c_void_p
@@ -76,6 +90,12 @@ else:
 
     def library_functions() -> dict[str, Any]:
         return {}
+
+    def new_thread_key() -> int:
+        key, library = ctypes.c_ulong(), ctypes.CDLL(None)
+        if error := library.pthread_key_create(ctypes.byref(key), library.free):
+            raise OSError(error, "no thread-local key is left")
+        return key.value
 
     def _executable(code: bytes) -> int | None:
         page, library = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE), ctypes.CDLL(None)

@@ -63,7 +63,7 @@ class _Writing(replay.Replay):
             if isinstance(rounded := setting.get(layer.key), Rounded)
         }
         self._codes: dict[Hashable, Any] = {}
-        # For the result of a layer, its integer sums, and the factor and the term that they need.
+        # For the result of a layer, its sums, and the factor and the term that they need.
         self._sums: dict[Atom, tuple[Any, Numbers, Numbers]] = {}
         self._residuals = {
             array: (rounded.grid, own)
@@ -188,9 +188,11 @@ class _Writing(replay.Replay):
         return multiply_add(self._code(atom, grid, own), grid.step[own] * factor, term - shift)
 
     def equation(self, eqn: JaxprEqn) -> Sequence[Any]:
-        if isinstance(reason := self.network.products.get(id(eqn)), str):
-            with jax.named_scope(f"float: {reason}"):
+        if isinstance(product := self.network.products.get(id(eqn)), str):
+            with jax.named_scope(f"float: {product}"):
                 return super().equation(eqn)
+        if product:
+            return [self.layer(product)]
         if eqn.outvars and self._has_sums(eqn.outvars[0]):
             return [self._folded(eqn.outvars[0])]
         if any(is_coded := [self._is_residual(eqn, atom) for atom in eqn.invars]):
@@ -216,9 +218,12 @@ class _Writing(replay.Replay):
 
     def layer(self, layer: Layer) -> Any:
         if (rounded := self._rounded.get(layer)) is None:
-            reason = self.setting.get(layer.key, "the samples did not reach it")
+            reason = layer.refusal or self.setting.get(layer.key, "the samples did not reach it")
             with jax.named_scope(f"float: {reason}"):
-                return layer.apply(self.read(layer.x), self.read(layer.eqn.invars[layer.side]))
+                sums = layer.apply(self.read(layer.x), self.read(layer.eqn.invars[layer.side]))
+            if layer.refusal and self._rounded and sums.dtype == np.float32:
+                self._keep_sums(layer, sums, np.ones(()), np.zeros(()))
+            return sums
         changed: dict[str, Any] = {"preferred_element_type": np.dtype(np.int32), "precision": None}
         if layer.reads_zeros and rounded.grid.zero.any():
             codes = self._padded_code(layer, rounded.grid)
@@ -230,14 +235,17 @@ class _Writing(replay.Replay):
             common = np.int8 if rounded.grid.dtype is np.int8 else np.int16
             x, weight = (jnp.asarray(operand).astype(common) for operand in (codes, rounded.weight))
             sums = layer.apply(x, weight, **changed)
+        self._keep_sums(layer, sums, rounded.step, rounded.offset)
+        unfolded = multiply_add(sums, rounded.step[layer.outputs], rounded.offset[layer.outputs])
+        return lax.convert_element_type(unfolded, type_of(layer.eqn.outvars[0]).dtype)
+
+    def _keep_sums(self, layer: Layer, sums: Any, step: Numbers, offset: Numbers) -> None:
         own = layer.result_channels
         self._sums[layer.result] = (
             functools.reduce(lambda y, eqn: _moved(eqn, y), layer.moves, sums),
-            (rounded.step * layer.gain)[own],
-            (rounded.offset * layer.gain + layer.bias)[own],
+            (step * layer.gain)[own],
+            (offset * layer.gain + layer.bias)[own],
         )
-        unfolded = multiply_add(sums, rounded.step[layer.outputs], rounded.offset[layer.outputs])
-        return lax.convert_element_type(unfolded, type_of(layer.eqn.outvars[0]).dtype)
 
 
 def _moved(eqn: JaxprEqn, *args: Any) -> Any:

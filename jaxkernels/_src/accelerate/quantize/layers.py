@@ -36,6 +36,8 @@ class Layer:
     shape: tuple[int, int, int, int]
     inputs: Channels
     outputs: Channels
+    # Why it stays in floating point whatever the samples, if it does.
+    refusal: str | None
     # The same in the traces for all shapes.
     key: Hashable = None
     weight: Numbers = dataclasses.field(init=False)
@@ -151,14 +153,13 @@ def match(eqn: JaxprEqn, varying: Set[Var]) -> Layer | str:
         inputs = channels.along(x, numbers.lhs_spec[1:2])
         outputs = channels.along(result, numbers.out_spec[1:2])
         order = numbers.rhs_spec
-        if groups > 1 and inputs.size // groups < _NARROWEST_GROUP:
-            return "it is depthwise" if groups == inputs.size else "its groups are narrow"
-    terms = math.prod(weight) // outputs.size
-    if terms * 255 * 127 >= 1 << 31:
-        return "its sums could overflow 32 bits"
-    width = inputs.size // groups
+    terms, width, refusal = math.prod(weight) // outputs.size, inputs.size // groups, None
+    if groups > 1 and width < _NARROWEST_GROUP:
+        refusal = "it is depthwise" if width == 1 else "its groups are narrow"
+    elif terms * 255 * 127 >= 1 << 31:
+        refusal = "its sums could overflow 32 bits"
     shape = groups, outputs.size // groups, width, terms // width
-    return Layer(eqn, side, tuple(order), shape, inputs, outputs)
+    return Layer(eqn, side, tuple(order), shape, inputs, outputs, refusal)
 
 
 def is_tiny(layer: Layer, images: int) -> bool:

@@ -36,20 +36,24 @@ def restored(network: Network, args: Sequence[Any], results: list[Any]) -> list[
         for place, result in enumerate(network.jaxpr.outvars):
             if not (isinstance(result, Var) and result in reached and is_float(type_of(result))):
                 continue
-            y, is_finite = results[place], jnp.isfinite(x)
-            apart = is_finite.all()
+            y, apart = results[place], _are_finite(x, None)
             for axis, found in enumerate(strides):
                 stride, count = found[result], shape[axis]
                 is_batch = not axis and y.shape[:1] == (count,) and count not in y.shape[1:]
                 if stride == _LOST and is_batch:
                     stride = y.size // count
                 if stride > 0 and (own := _axis(y.shape, stride, count)):
-                    each = is_finite.all([a for a in range(len(shape)) if a != axis])
+                    each = _are_finite(x, [a for a in range(len(shape)) if a != axis])
                     apart = jnp.tile(jnp.repeat(each, own[1]), y.shape[own[0]] // (own[1] * count))
                     apart = apart.reshape(-1, *[1] * (y.ndim - own[0] - 1))
                     break
             results[place] = jnp.where(apart, y, np.nan)
     return results
+
+
+def _are_finite(x: Any, axes: Sequence[int] | None) -> Any:
+    """As a sum of floats, which a sweep can take. `x - x` is NaN or 0."""
+    return jnp.sum(x - x, axes) == 0
 
 
 def _axis(shape: Sequence[int], stride: int, count: int) -> tuple[int, int] | None:

@@ -54,16 +54,19 @@ class Network:
             if eqn.primitive.name in layers.PRODUCTS and _is_inexact(eqn.invars[0])
         }
         self.bodies: dict[int, list[Network]] = {}
-        self.layers = [own for own in self.products.values() if isinstance(own, Layer)]
+        every = [own for own in self.products.values() if isinstance(own, Layer)]
+        # Those that may be rounded.
+        self.layers = [layer for layer in every if not layer.refusal]
         loops = [eqn for eqn in eqns if _can_enter(eqn)]
-        wanted = [layer.eqn.invars[layer.side] for layer in self.layers]
-        for layer in self.layers:
+        wanted = [layer.eqn.invars[layer.side] for layer in every]
+        for layer in every:
             wanted += [a for _, a in layer.followers(self.graph, self.varying) if a is not None]
         wanted += [atom for eqn in loops for atom in self._fixed(eqn).values()]
         value = self._evaluated(wanted)
         uses = collections.Counter() if uses is None else uses
-        for layer in self.layers:
+        for layer in every:
             layer.fold(self.graph, self.varying, value)
+        for layer in self.layers:
             contents = watch.digest(layer.matrix())
             layer.key = contents, uses[contents]
             uses[contents] += 1

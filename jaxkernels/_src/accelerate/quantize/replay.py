@@ -52,7 +52,7 @@ class Replay:
         raise NotImplementedError
 
     def equation(self, eqn: JaxprEqn) -> Sequence[Any]:
-        if isinstance(layer := self.network.products.get(id(eqn)), Layer):
+        if isinstance(layer := self.network.products.get(id(eqn)), Layer) and not layer.refusal:
             return [self.layer(layer)]
         args = [*map(self.read, eqn.invars)]
         return self._control_flow(eqn, args) if id(eqn) in self.network.bodies else bind(eqn, *args)

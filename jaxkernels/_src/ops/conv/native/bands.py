@@ -1,7 +1,7 @@
 """A depthwise convolution with the 1x1 layers around it, a band of rows at a time.
 
 The wide images between those layers would each go to memory and back. Here a band of them stays in
-the cache of one core. A task walks down its rows, and keeps the inputs that the next band shares.
+the cache of one core. A task walks down its rows, and keeps the inputs that bands share in a ring.
 """
 
 import dataclasses
@@ -12,14 +12,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jaxkernels._src.expr.output import Output
-from jaxkernels._src.native import copies, kernel
-from jaxkernels._src.native.control import Variable, ceil_div, loop, repeat_while, when
+from jaxkernels._src.native import kernel
+from jaxkernels._src.native.control import Variable, ceil_div, loop, repeat_while
 from jaxkernels._src.native.dot import blocks, matrices, tiles
 from jaxkernels._src.native.dot.matrices import Matrix
 from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
-from jaxkernels._src.native.values import Index, Value, index, maximum, minimum
+from jaxkernels._src.native.values import Index, Value, index, maximum, minimum, where
 from jaxkernels._src.ops.conv.native import depthwise, packing
 from jaxkernels._src.ops.conv.problem import Problem
 
@@ -119,74 +119,71 @@ def _locate(pixels: Ref, channel: Index, row: Index) -> tuple[Ref, Index]:
     return pixels[row], channel
 
 
-def _bands(p: Plan, lines: int, task: Index) -> Iterator[tuple[Value, Index, Value]]:
-    """Loops over a task's bands: the first row, the number of rows, and whether one lies above."""
+def _bands(p: Plan, lines: int, task: Index) -> Iterator[tuple[Value, Index, Index]]:
+    """Loops over a task's bands: the first row, the number of rows, and how many lie above."""
     height, start = p.strips.axes[0].window.out, task * lines // p.tasks
     line, stop = Variable(start), (task + 1) * lines // p.tasks
     for _ in repeat_while(lambda: line.value < stop):
         first = line.value
         count = minimum(minimum(height - first % height, stop - first), p.rows)
-        yield first, count, (first > start) & (first % height > 0)
+        yield first, count, minimum(first - start, first % height)
         line.value = first + count
+
+
+def _expand(
+    tile: Tile,
+    image: Ref,
+    panels: packing.Panels,
+    output: Output,
+    rows: tuple[Index, Index],
+    slot: depthwise.Slot,
+) -> None:
+    """Some rows of a 1x1 layer, into a ring of them. Where that wraps around, they are two runs."""
+    (slots, width, _), row = output.places.shape, Variable(rows[0])
+    for _ in repeat_while(lambda: row.value < rows[1]):
+        first = slot(row.value)
+        pixels = minimum(rows[1] - row.value, slots - first) * width
+        source = image.reshape(-1, image.shape[-1])[row.value * width :]
+        words = _in_words(tile, source, pixels, slots * width)
+        _multiply(tile, words, pixels, panels, output, first * width)
+        row.value += pixels // width
 
 
 def convolve(
     p: Plan, x: Ref, expansion: Layer | None, middle: Layer, projection: Layer | None
 ) -> None:
     """`x` is channels-last and contiguous."""
-    (down, across), channels = (
-        (axis.window for axis in p.strips.axes),
-        middle.weight.layout.shape[2],
-    )
-    batch, shared = x.shape[0], down.span - down.stride
+    down, across = (axis.window for axis in p.strips.axes)
+    batch, channels, shared = x.shape[0], middle.weight.layout.shape[2], down.span - down.stride
     widen, narrow = (
         tile and layer and layer.weight.panels(tile)
         for tile, layer in ((p.expansion, expansion), (p.projection, projection))
     )
     narrowed = p.projection.dot.inputs if p.projection else "float32"
-    filters = middle.weight.row_major(widen=True)
+    filters, slots = middle.weight.row_major(widen=True), p.rows * down.stride + shared
     for task in kernel.parallel(p.tasks):
-        inputs = kernel.private(
-            p.rows * down.stride + shared if expansion else 0, across.size, channels
-        )
-        outputs = kernel.private(p.rows if projection else 0, across.out, channels, dtype=narrowed)
-        for line, count, continues in _bands(p, batch * down.out, task):
-            image, wide = line // down.out, x
+        ring = kernel.private(slots if expansion else 0, across.size, channels)
+        band = kernel.private(p.rows if projection else 0, across.out, channels, dtype=narrowed)
+        for line, count, above in _bands(p, batch * down.out, task):
+            wide, slot, result = x, None, middle.output
             if expansion and p.expansion and widen:
                 top = line % down.out * down.stride - down.low
-                with when(continues):
-                    for row in loop(shared):
-                        copies.copy_block(inputs[row], inputs[p.rows * down.stride + row])
-                new = maximum(top + index(shared) * continues.cast("zext", "i64"), 0)
-                end = minimum(top + count * down.stride + shared, down.size)
-                with when(new < end):
-                    pixels, first = (end - new) * across.size, (new - top) * across.size
-                    source = x.reshape(-1, x.shape[-1])[(image * down.size + new) * across.size :]
-                    words = _in_words(p.expansion, source, pixels, inputs.size // channels)
-                    _multiply(p.expansion, words, pixels, widen, _to(expansion, inputs), first)
-                wide = _in_place_of(inputs, image * down.size + top, batch, down.size)
-            result = (
-                _to(middle, _in_place_of(outputs, line, batch, down.out))
-                if projection
-                else middle.output
-            )
-            depthwise.convolve_lines(
-                p.strips, wide, filters, result, line, line + count, prefetches=not expansion
-            )
+                slot = functools.partial(_slot, top - above * down.stride, slots)
+                new = maximum(where(index(above) > 0, top + shared, top), 0)
+                rows = new, minimum(top + count * down.stride + shared, down.size)
+                _expand(p.expansion, x[line // down.out], widen, _to(expansion, ring), rows, slot)
+                wide = ring.view([batch, *ring.shape], [0, *ring.strides])
+            if projection:
+                result = _to(middle, _in_place_of(band, line, batch, down.out))
+            depthwise.convolve_lines(p.strips, wide, filters, result, line, line + count, slot)
             if projection and p.projection and narrow:
-                _multiply(
-                    p.projection,
-                    _in_words(
-                        p.projection,
-                        outputs.reshape(-1, channels),
-                        count * across.out,
-                        p.rows * across.out,
-                    ),
-                    count * across.out,
-                    narrow,
-                    projection.output,
-                    line * across.out,
-                )
+                pixels, most = count * across.out, p.rows * across.out
+                words = _in_words(p.projection, band.reshape(-1, channels), pixels, most)
+                _multiply(p.projection, words, pixels, narrow, projection.output, line * across.out)
+
+
+def _slot(first: Index, slots: int, row: Index) -> Index:
+    return (row - first) % slots
 
 
 def _in_place_of(band: Ref, first_row: Index, batch: int, height: int) -> Ref:

@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxkernels._src.expr.output import Output
@@ -28,6 +28,10 @@ _MAX_TAPS, _MAX_OUTPUTS = 7, 14
 # Fewer multiplications are not worth another thread's while.
 _TASK_PRODUCTS = 1 << 16
 _MAX_PREFETCHED = 512  # elements at a time
+
+
+# Where an input row of an image lies, in rows from the start of its array.
+Slot = Callable[[Index], Index]
 
 
 class _Product(NamedTuple):
@@ -95,8 +99,8 @@ def plan(problem: Problem, target: Target) -> Plan | None:
 class _Rows:
     """The rows of the input, and of the kernel, that one output row reads."""
 
-    def __init__(self, axes: Sequence[Axis], x: Ref, y: Ref) -> None:
-        self._axes, self._x, self._y = axes[:-1], x, y
+    def __init__(self, axes: Sequence[Axis], x: Ref, y: Ref, slot: Slot | None = None) -> None:
+        self._axes, self._x, self._y, self._slot = axes[:-1], x, y, slot or (lambda row: row)
         self._reads = [
             kernel.table(a.reads(n)) for a, n in zip(self._axes, y.shape[1:], strict=False)
         ]
@@ -118,7 +122,7 @@ class _Rows:
         axis = self._axes[a]
         tap, count, source = (self._reads[a][place[a], i].load() for i in range(3))
         for i in loop(count):
-            reach = axis.source(source, i) * self._x.strides[1 + a]
+            reach = self._slot(axis.source(source, i)) * self._x.strides[1 + a]
             self._list(a + 1, place, offset + reach, number * axis.kernel + tap + i * axis.tap_step)
 
     def __iter__(self) -> Iterator[tuple[Ref, Index]]:
@@ -186,20 +190,29 @@ def convolve(p: Plan, x: Ref, weight: Ref, output: Output) -> None:
     x, (*lines, width, _) = copies.contiguous(x), output.places.shape
     least = _TASK_PRODUCTS // (width * weight.size)
     for first, last in kernel.parallel_ranges(math.prod(lines), least):
-        convolve_lines(p, x, weight, output, first, last, prefetches=True)
+        convolve_lines(p, x, weight, output, first, last)
 
 
 def convolve_lines(
-    p: Plan, x: Ref, weight: Ref, output: Output, first: Index, last: Index, *, prefetches: bool
+    p: Plan,
+    x: Ref,
+    weight: Ref,
+    output: Output,
+    first: Index,
+    last: Index,
+    slot: Slot | None = None,
 ) -> None:
-    """Within a task, a range of the output's rows, counted through all images."""
+    """Within a task, a range of the output's rows, counted through all images.
+
+    With a `slot`, `x` is scratch that holds only the rows that these need.
+    """
     y, taps = output.places, p.axes[-1].kernel
     (width, channels), pitch = y.shape[-2:], weight.strides[0]
     weight = weight.view([weight.shape[0] // taps, taps, channels], [taps * pitch, pitch, 1])
     lanes, lines = p.lanes, y.reshape(-1, width, channels)
-    rows = _Rows(p.axes, x, y)
+    rows = _Rows(p.axes, x, y, slot)
     for line in loop(first, last):
-        for step in _steps(p, rows, x, lines, line, output.results[0] if prefetches else None):
+        for step in _steps(p, rows, x, lines, line, None if slot else output.results[0]):
             sums = [Variable(values.zeros(lanes)) for _ in range(step.strips.size)]
             for row, number in rows:
                 for low in range(0, taps, p.taps):
