@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import leaves
 import numpy as np
 import support
 from absl.testing import absltest, parameterized
@@ -101,7 +102,33 @@ class ResizeTest(support.TestCase):
             return lax.conv(x.repeat(2, 2).repeat(3, 3), weight, (1, 1), "SAME")
 
         x = support.random((1, 16, 12, 9))
-        self.check(_with_gradient(function), x, "resize", "conv", "conv", "resize")
+        self.check(_with_gradient(function), x, "conv", "resize", "conv", "resize")
+
+    @parameterized.parameters(
+        ("NHWC", "linear", (2, 4), 1),
+        ("NCHW", "cubic", (4, 1, 2, 1), 1),
+        ("NHWC", "nearest", (3,), 1),
+        ("dense", "lanczos3", (1, 4), 1),
+        ("NHWC", "linear", (2, 4), 3),
+    )
+    def test_a_1x1_layer_runs_before_upsampling(self, layout, method, factors, taps):
+        channel = 1 if layout == "NCHW" else 3
+        weight = support.random((taps, taps, 96 * len(factors), 80))
+
+        def shape(side):
+            return np.insert([2, side, 2 * side], channel, 96)
+
+        def function(*levels):
+            x = jnp.concatenate([jax.image.resize(x, shape(12), method) for x in levels], channel)
+            if layout == "dense":
+                return jax.nn.relu(x @ weight[0, 0] + 1)
+            numbers = layout, "HWIO", "NHWC"
+            return lax.conv_general_dilated(x, weight, (1, 1), "SAME", dimension_numbers=numbers)
+
+        levels = [3 + support.random(shape(12 // n), seed=n + i) for i, n in enumerate(factors)]
+        resized = {r.shapes for r in jk.explain(function, *levels).rows if r.operation == "resize"}
+        self.assertEqual({shapes[-2:] for shapes in resized}, {"80" if taps == 1 else "96"})
+        leaves.assert_same(jk.prepare(function)(*levels), jax.jit(function), *levels)
 
     def test_a_nan_stays_local(self):
         x = support.random((20, 20, 16))

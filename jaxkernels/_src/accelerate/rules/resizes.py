@@ -6,6 +6,7 @@ join into one kernel, and so do the gathers of one image that are weighed and ad
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +15,8 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxkernels._src import arguments
-from jaxkernels._src.accelerate.rules import images, match, resize_steps
-from jaxkernels._src.accelerate.rules.match import Context, Match
+from jaxkernels._src.accelerate.rules import images, match, resize_steps, upsampled
+from jaxkernels._src.accelerate.rules.match import Context
 from jaxkernels._src.accelerate.rules.resize_steps import Step
 from jaxkernels._src.expr import operations
 from jaxkernels._src.graph import building, views
@@ -155,24 +156,27 @@ def _refusal(eqn: JaxprEqn, resize: _Resize, context: Context) -> str | None:
     return reason or match.refusal(eqn, is_tiny=x.size + y.size <= images.FEW_ELEMENTS)
 
 
-def _match(eqn: JaxprEqn, resize: _Resize, context: Context) -> Match:
-    if reason := _refusal(eqn, resize, context):
-        return reason
-    image, tables, order = resize.step
-    shape, dtype = type_of(image).shape, type_of(eqn.outvars[0]).dtype
-    spatial = images.Spatial.of(shape, [*tables], context)
+def _resized(context: Context, dtype: Any, tables: Mapping[int, Taps], x: jax.Array) -> jax.Array:
+    spatial = images.Spatial.of(x.shape, [*tables], context)
     axes = range(spatial.first, spatial.first + spatial.rank)
-    own = [tables.get(axis) or Taps.identity(shape[axis]) for axis in axes]
-
-    def run(x: jax.Array) -> Any:
-        kernel = functools.partial(layer.run, "resize", own, dtype, adds=True)
-        return lax.transpose(spatial.apply(kernel, x), order)
-
-    return Replacement(run, [image])
+    own = [tables.get(axis) or Taps.identity(x.shape[axis]) for axis in axes]
+    return spatial.apply(functools.partial(layer.run, "resize", own, dtype, adds=True), x)
 
 
 def taken(context: Context) -> Jaxpr:
     """The program with its resizes on kernels. Those refused keep their products or gathers."""
-    found, graph = _Finder(context).found, context.graph
-    eqns = [eqn for eqn in graph.eqns if eqn.outvars and eqn.outvars[0] in found]
-    return building.replaced(graph, [(e, _match(e, found[e.outvars[0]], context)) for e in eqns])
+    graph = context.graph
+    steps = {
+        result: resize.step
+        for result, resize in _Finder(context).found.items()
+        if (eqn := graph.producer(result)) and not _refusal(eqn, resize, context)
+    }
+
+    def rule(_: Any, eqn: JaxprEqn) -> Replacement | None:
+        if not (step := steps.get(eqn.outvars[0]) if eqn.outvars else None):
+            in_float32 = functools.partial(_resized, context, np.dtype(np.float32))
+            return upsampled.commuted(graph, eqn, steps, in_float32)
+        run = functools.partial(_resized, context, type_of(eqn.outvars[0]).dtype, step.tables)
+        return Replacement(lambda x: lax.transpose(run(x), step.order), [step.image])
+
+    return building.rewritten(graph.jaxpr, rule) if steps else graph.jaxpr
