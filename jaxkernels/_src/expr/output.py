@@ -95,7 +95,7 @@ class Output:
     ) -> None:
         """They are computed as one wide vector, so that their instructions alternate.
 
-        `loaded` keeps the per-channel operands for later rows. After a store, LLVM would load again.
+        `loaded` keeps per-channel operands for later rows. After a store, LLVM would load again.
         """
         lanes, steps = vectors[0].sums.width, self.expression.steps
 

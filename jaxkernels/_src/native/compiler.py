@@ -51,8 +51,9 @@ def _machine() -> Any:
     features = [f"{'+' if has else '-'}{name}" for name, has in sorted(target.features().items())]
     if target.features().get("avx512f"):
         features.append("-prefer-256-bit")
+    # Level 2 made no network faster, and took a sixth longer.
     return binding.Target.from_triple(binding.get_default_triple()).create_target_machine(
-        _processor(), ",".join(features), opt=2, jit=True
+        _processor(), ",".join(features), opt=1, jit=True
     )
 
 
