@@ -116,6 +116,26 @@ class AttentionTest(_Test):
             _with_gradients(model), *_arrays(8, 49, 49, 3, 16), support.random((3, 49, 49))
         )
 
+    @parameterized.parameters(
+        (14, 14, 16, "float32"), (5, 19, 8, "bfloat16"), (30, 3, 4, "float32")
+    )
+    def test_a_bias_for_each_row_and_column_of_the_keys(self, height, width, lanes, dtype):
+        """As in Segment Anything."""
+
+        def model(q, k, v, down, across):
+            def biased(scores):
+                square = scores.reshape(*scores.shape[:3], height, width)
+                return (square + down[..., None] + across[..., None, :]).reshape(scores.shape)
+
+            return _by_hand(q, k, v, biased)
+
+        biases = [support.random((2, 3, 70, n), dtype, seed=n) for n in (height, width)]
+        arrays = *_arrays(2, 70, height * width, 3, 16, dtype), *biases
+        with forms.whole_networks(lanes):
+            self.assertEqual(self.kernels(model, *arrays).count("attention"), 1)
+            plain = jax.jit(_with_gradients(model))
+            leaves.assert_same(jax.jit(jk.accelerate(plain))(*arrays), plain, *arrays)
+
     @parameterized.parameters(-np.inf, -1e9)
     def test_masked_keys_have_no_influence(self, low):
         mask = support.random((2, 1, 70, 90)) > 0

@@ -38,6 +38,9 @@ class Operand(NamedTuple):
     rows: View
     stride: int
     inner: int = 0
+    # Two axes of columns, along one of which it repeats, as a bias for each row or each column of
+    # a square of keys does. Such an operand is spread out in scratch before it is read.
+    spread: View | None = None
 
     @property
     def is_same_for_all_rows(self) -> bool:

@@ -41,7 +41,7 @@ def _reindexed(sweep: Sweep, view: View, columns: int) -> Expression | None:
     for old in whole.operands:
         moved = view.then(View.along([*old.rows.axes, (old_columns, old.stride)], old.rows.offset))
         own = moved.split(rows, columns) if moved else None
-        if not own or own[1].strides not in ((0,), (1,)):
+        if old.spread or not own or own[1].strides not in ((0,), (1,)):
             return None
         operands.append(Operand(own[0], *own[1].strides))
     return dataclasses.replace(whole, operands=tuple(operands))

@@ -82,6 +82,8 @@ class Reader:
     columns: int
     # Variables that are views of others, besides those that the graph knows.
     aliases: Mapping[Var, tuple[Var, View]] = dataclasses.field(default_factory=dict)
+    # Whether the kernel can take an operand with a `spread`.
+    can_spread: bool = False
     steps: list[Step] = dataclasses.field(default_factory=list)
     arguments: list[Argument] = dataclasses.field(default_factory=list)
     # The step for a view of an atom, from some column on.
@@ -91,8 +93,8 @@ class Reader:
 
     def branch(self) -> "Reader":
         """A copy, with which to try reading more."""
-        copies = (part.copy() for part in (self.steps, self.arguments, self._known, self.variables))
-        return Reader(self.graph, self.rows, self.columns, self.aliases, *copies)  # type: ignore[arg-type]
+        growing = "steps", "arguments", "_known", "variables"
+        return dataclasses.replace(self, **{name: getattr(self, name).copy() for name in growing})
 
     def add(self, step: Step, atom: Atom | None = None, view: Any = None, start: int = 0) -> int:
         """Appends a step, which from now on stands for that `view` of `atom`."""
@@ -211,6 +213,9 @@ class Reader:
             rows, copy = Operand.whole(self.rows, width).rows, view
         elif columns.strides not in ((), (0,), (1,)):
             copy, compact = _compact(rows, columns)
+            repeats = len(columns.shape) == 2 and 0 in columns.strides and width == self.columns
+            if self.can_spread and repeats and self._is_new_tensor(atom, copy):
+                return Argument(atom, Operand(rows, 1, spread=columns))
             rows = compact.transposed(range(len(rows.shape)))
         stride = 1 if copy or columns is None else sum(columns.strides)
         rows = rows.merged._replace(offset=rows.offset - start * stride)
@@ -218,7 +223,10 @@ class Reader:
 
     def wastes_memory(self, argument: Argument) -> bool:
         """Whether its copy would be a new tensor, which XLA by itself would never form."""
-        return argument.size > max(type_of(argument.atom).size, self.rows * self.columns // 4)
+        return bool(argument.copy and self._is_new_tensor(argument.atom, argument.copy))
+
+    def _is_new_tensor(self, atom: Atom, copy: View) -> bool:
+        return bool(copy.size > max(type_of(atom).size, self.rows * self.columns // 4))
 
     def finish(self, results: Sequence[int]) -> tuple[Expression, list[Argument], list[Var]]:
         """The expression for these steps, its arguments, and the variables that it computes."""

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jaxkernels._src.expr import expression, operations
 from jaxkernels._src.expr.evaluation import Evaluation
 from jaxkernels._src.expr.expression import REDUCTIONS, Expression
+from jaxkernels._src.graph.views import View
 from jaxkernels._src.native import kernel, refs, values
-from jaxkernels._src.native.control import Variable, loop, pieces
+from jaxkernels._src.native.control import Variable, loop, overlapping, pieces
 from jaxkernels._src.native.ir import I32, I64
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value, minimum
@@ -38,6 +39,16 @@ def load(ref: Ref, width: int) -> Value:
 def _is_costly(steps: Sequence[expression.Step], numbers: Sequence[int]) -> bool:
     names = [steps[i].operation for i in numbers if steps[i].inputs]
     return len(names) > _CHEAP_STEPS or not operations.COSTLY.keys().isdisjoint(names)
+
+
+def _spread(destination: Ref, source: Ref, view: View) -> None:
+    """Fills a row with that `view` of `source`, whose two axes include one of stride 0."""
+    (count, outer), (size, inner) = view.axes
+    width = kernel.vector_width(size) if inner <= 1 else 1
+    for column in overlapping(size, width, unroll=4):
+        for i in loop(count):
+            value = load(source.shift(i * outer + column * inner), width if inner else 1)
+            destination.shift(i * size + column).store(value.broadcast(width))
 
 
 class RowBlock:
@@ -88,6 +99,11 @@ class RowBlock:
             for p, own in enumerate(reductions)
         ]
         kept = dict(given or {})
+        for i, step in enumerate(steps):
+            if step.operation == "operand" and (view := self._whole.operands[step.detail].spread):
+                kept[i] = self._scratch(i)
+                for row in loop(count):
+                    _spread(kept[i][row], self._row(step.detail, first + row), view)
         for p in passes:
             self._between_passes(first, count, p)
             if wanted[p]:

@@ -108,7 +108,8 @@ class _Planner:
             groups += [self._readers[level, v] for v in sources if (level, v) in self._readers]
         for space in self._layouts.spaces(eqn, atom) if groups or is_worth else ():
             view, columns = space.view, space.columns
-            reader = Reader(self._graph, view.size // (columns or 1), columns, self._aliases)
+            rows = view.size // (columns or 1)
+            reader = Reader(self._graph, rows, columns, self._aliases, can_spread=True)
             new = [_Group(eqn, level, reader)] if columns and is_worth else []
             for group in dict.fromkeys([*groups, *new]):
                 if self._join(group, eqn, atom, view):
