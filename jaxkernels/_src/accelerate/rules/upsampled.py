@@ -39,7 +39,7 @@ def _axes(eqn: JaxprEqn) -> _Axes | None:
         (left, right), (batch, _) = params["dimension_numbers"]
         free = [axis for axis in range(image.ndim) if axis not in left]
         is_plain = len(left) == 1 and not batch
-        return _Axes(*left, *right, {a: i for i, a in enumerate(free)}) if is_plain else None
+        return _Axes(left[0], right[0], {a: i for i, a in enumerate(free)}) if is_plain else None
     lhs, rhs, out = params["dimension_numbers"]
     ones = [weight.shape[axis] for axis in rhs[2:]]
     ones += [*params["window_strides"], *params["lhs_dilation"]]
