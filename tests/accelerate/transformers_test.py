@@ -136,6 +136,17 @@ class AttentionTest(_Test):
             plain = jax.jit(_with_gradients(model))
             leaves.assert_same(jax.jit(jk.accelerate(plain))(*arrays), plain, *arrays)
 
+    @parameterized.parameters(("bfloat16", "float32"), ("float32", "bfloat16"))
+    def test_probabilities_that_meet_values_of_two_types(self, *dtypes):
+        def model(q, k, *values):
+            weights = jax.nn.softmax(q @ k.mT)
+            return [weights @ v for v in values]
+
+        arrays = [support.random(shape, "bfloat16") for shape in (_Q, _K)]
+        arrays += [support.random(_K, dtype, seed=1) for dtype in dtypes]
+        with forms.whole_networks(16):
+            self.assertEqual(self.kernels(model, *arrays), ["attention"])
+
     @parameterized.parameters(-np.inf, -1e9)
     def test_masked_keys_have_no_influence(self, low):
         mask = support.random((2, 1, 70, 90)) > 0
@@ -233,6 +244,22 @@ class ProductTest(_Test):
                 self.kernels(layer, x, y, support.random((1, 1, 33, 24), dtype)), ["conv"]
             )
 
+    @parameterized.parameters(jax.nn.softmax, lambda x: jnp.hstack([x[:, 32:], x[:, :32]]) * 2)
+    def test_a_layer_whose_rows_straddle_those_of_the_work_before_it(self, before):
+        def layer(x, weight):
+            return before(x).reshape(-1, 128)[:, 3:67] @ weight
+
+        self.kernels(layer, support.random((4000, 64)), support.random((64, 64)))
+
+    @parameterized.parameters(33_000, 34_000)
+    def test_a_float_sum_of_bytes_does_not_wrap_around(self, depth):
+        def layers(x):
+            images, wide = x.reshape(16, -1, 10), {"preferred_element_type": np.float32}
+            return jnp.dot(x, x.T, **wide), lax.conv(images, images, [1], "VALID", **wide)
+
+        for y in jk.accelerate(layers)(np.full((16, depth), 255, np.uint8)):
+            np.testing.assert_allclose(y, depth * 255.0**2, 1e-3)
+
 
 class NormTest(_Test):
     @parameterized.product(
@@ -270,6 +297,16 @@ class NormTest(_Test):
             exact.var(axes, keepdims=True) + 1e-5
         )
         np.testing.assert_allclose(jk.accelerate(norm)(x), exact.reshape(x.shape), atol=3e-5)
+
+    @parameterized.parameters(1, -1)
+    def test_two_concatenations_that_share_a_part(self, order):
+        def model(shared, a, b):
+            first, second = (jnp.concatenate([jnp.tanh(shared), x][::order], 1) for x in (a, b))
+            return first - second.max(1, keepdims=True)
+
+        arrays = [support.random((40, n), seed=i) for i, n in enumerate((24, 40, 40))]
+        with forms.whole_networks(8):
+            self.assertEqual(self.kernels(model, *arrays), ["sweep"])
 
 
 def _newton_schulz(x):

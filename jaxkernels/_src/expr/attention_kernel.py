@@ -128,9 +128,9 @@ class _Task:
         expression, columns = whole.expression, whole.shape[2]
         self._steps = steps = expression.steps
         self._products: dict[int, _Product] = {}
-        # The block's scores, and its values that are multiplied.
+        # The block's scores, and its steps that are multiplied, in each type that a product takes.
         self._matrices: dict[int, Ref] = {}
-        self._factors: dict[int, Ref] = {}
+        self._factors: dict[tuple[int, str], Ref] = {}
         for i, step in enumerate(steps):
             if step.operation not in _PRODUCTS:
                 continue
@@ -145,15 +145,18 @@ class _Task:
                 self._matrices[i] = kernel.private(
                     height, columns, dtype=step.dtype, staggered=True
                 )
-            elif step.inputs[0] not in self._factors:
+            elif (step.inputs[0], dot.inputs) not in self._factors:
                 padded = dot.words(columns) * dot.depth
                 factor = kernel.private(height, padded, dtype=dot.inputs, staggered=True)
                 if padded > columns:
                     copies.clear(matrices.as_words(factor)[:, dot.words(columns) - 1 :])
-                self._factors[step.inputs[0]] = factor
+                self._factors[step.inputs[0], dot.inputs] = factor
         self._own = [n for n, output in enumerate(whole.outputs) if output in (ELEMENTS, ROWS)]
-        wanted = *(expression.results[n] for n in self._own), *self._factors
+        wanted = *(expression.results[n] for n in self._own), *(i for i, _ in self._factors)
         self._block = RowBlock(dataclasses.replace(expression, results=wanted), arrays, columns)
+
+    def _factor(self, i: int) -> Ref:
+        return self._factors[self._steps[i].inputs[0], self._products[i].dot.inputs]
 
     def _operand(self, step: Step, side: int) -> tuple[Ref, Operand]:
         number = self._steps[step.inputs[side]].detail
@@ -199,7 +202,7 @@ class _Task:
                 ) -> None:
                     at[0].shift(at[1].rows.at(first + row)).shift(column).store(value)
 
-                self._products[i].multiply(matrices.as_words(self._factors[step.inputs[0]]), store)
+                self._products[i].multiply(matrices.as_words(self._factor(i)), store)
         for i, place, result in products:
             if (step := self._steps[i]).operation == COLUMN_PRODUCT:
                 matrix = result.shift(place.rows.at(image)).view(
@@ -237,7 +240,7 @@ class _Task:
         The rows that the previous block has added already count as zeros, on both sides.
         """
         step, product, columns = self._steps[i], self._products[i], self._whole.shape[2]
-        factor, dot = self._factors[step.inputs[0]], product.dot
+        factor, dot = self._factor(i), product.dot
         rows = kernel.private(self._height, dot.words(step.detail) * dot.depth, dtype=dot.weights)
         matrices.copy(
             matrices.as_words(rows), self._rows_of(step, 1, first, True), step.detail, dot.weights

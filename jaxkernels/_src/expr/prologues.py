@@ -34,7 +34,8 @@ def _reindexed(sweep: Sweep, view: View, columns: int) -> Expression | None:
     rows, old_columns, whole = view.size // columns, sweep.shape[2], sweep.expression
     if view.elements < view.size or not (parts := view.split(rows, columns)):
         return None
-    keeps_rows = columns == old_columns and parts[1].is_whole
+    is_aligned = not any(n % columns for n in (parts[0].offset, *parts[0].strides))
+    keeps_rows = columns == old_columns and parts[1].is_whole and is_aligned
     if not keeps_rows and not {*REDUCTIONS, "concatenate"}.isdisjoint(whole.operations):
         return None
     operands = []

@@ -124,7 +124,9 @@ class RowBlock:
         targets = [*itertools.chain(*wanted[p + 1 :])]
         later = expression.needed(steps, targets, [*known, *now])
         read = [*targets, *(j for step in later for j in steps[step].inputs)]
-        for i in sorted(now.intersection(read)):
+        # What lies in one part of a concatenation has no value in the other columns.
+        parts = (i for step in steps if step.operation == "concatenate" for i in step.inputs)
+        for i in sorted(now.intersection(read).difference(expression.needed(steps, parts, known))):
             if _is_costly(steps, expression.needed(steps, [i], known)):
                 yield i
 

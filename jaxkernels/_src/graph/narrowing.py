@@ -1,5 +1,6 @@
 """Gives the operands of a layer the narrowest type that holds them, or that the caller allows."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -102,10 +103,13 @@ def with_rounded_residuals(jaxpr: Jaxpr) -> Jaxpr:
     return building.replaced(graph, [(eqn, change(eqn)) for eqn in graph.eqns])
 
 
-def bytes_of(graph: Graph, eqn: JaxprEqn) -> list[Any] | None:
-    """The types of both operands, if they are bytes whose sums in int32 give the result."""
+def bytes_of(graph: Graph, eqn: JaxprEqn, depth: int) -> list[Any] | None:
+    """The types of both operands, if they are bytes and `depth` products can be summed in int32."""
     found, result = [exact_type(graph, atom) for atom in eqn.invars], type_of(eqn.outvars[0]).dtype
-    is_exact = result == jnp.float32 or (
-        jnp.issubdtype(result, jnp.integer) and result.itemsize <= 4
-    )
-    return found if is_exact and all(dtype in _BYTES for dtype in found) else None
+    if not all(dtype in _BYTES for dtype in found):
+        return None
+    if result == jnp.float32:
+        # An integer result wraps around as the sum does, but a float does not.
+        largest = math.prod(max(jnp.iinfo(own).max, -jnp.iinfo(own).min) for own in found)
+        return found if depth * largest < 2**31 else None
+    return found if jnp.issubdtype(result, jnp.integer) and result.itemsize <= 4 else None

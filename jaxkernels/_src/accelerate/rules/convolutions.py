@@ -5,6 +5,7 @@ A channels-first model gets a transpose on either side of each layer. XLA cancel
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -26,17 +27,16 @@ from jaxkernels._src.ops.conv import from_lax, layers
 def convolution(eqn: JaxprEqn, context: Context) -> Match:
     call, (lhs, rhs) = from_lax.Call.of(eqn), eqn.invars
     image, weight, result = map(type_of, (lhs, rhs, *eqn.outvars))
-    narrow = narrowing.bytes_of(context.graph, eqn)
+    outputs, inputs, *taps = call.dimension_numbers.rhs_spec
+    depth = math.prod(weight.shape[axis] for axis in (inputs, *taps))
+    narrow = narrowing.bytes_of(context.graph, eqn, depth)
     if reason := call.refusal(image, weight, result, are_bytes=bool(narrow)):
         return reason
-    outputs, _, *taps = call.dimension_numbers.rhs_spec
-    products = result.size * weight.size // weight.shape[outputs]
     groups = call.feature_group_count * call.batch_group_count
-    is_long = weight.size // weight.shape[outputs] > instructions.EXACT_IN_FLOAT32
-    if narrow and is_long and weight.shape[outputs] == groups:
+    if narrow and depth > instructions.EXACT_IN_FLOAT32 and weight.shape[outputs] == groups:
         return "no kernel takes so long a sum of integers for a single output"
     # XLA runs a grouped convolution as a dense one with a mask, or as scalar code.
-    products *= min(groups, 16)
+    products = result.size * depth * min(groups, 16)
     if reason := match.refusal(eqn, is_tiny=products < match.FEW_PRODUCTS):
         return reason
     reversal = context.graph.producer(rhs, "rev")

@@ -126,11 +126,11 @@ def _in_memory_order(context: Context, eqn: JaxprEqn, side: int, axes: View) -> 
 
 def product(eqn: JaxprEqn, context: Context) -> Match:
     types = [*map(type_of, (*eqn.invars, *eqn.outvars))]
-    narrow = narrowing.bytes_of(context.graph, eqn)
-    if reason := instructions.refusal(eqn.params["precision"], *types, are_bytes=bool(narrow)):
-        return reason
     (batch, *free), axes = products.sizes(eqn), [products.axes(eqn, side) for side in (0, 1)]
     depth = axes[0].summed.size
+    narrow = narrowing.bytes_of(context.graph, eqn, depth)
+    if reason := instructions.refusal(eqn.params["precision"], *types, are_bytes=bool(narrow)):
+        return reason
     if reason := match.refusal(eqn, is_tiny=types[2].size * depth < match.FEW_PRODUCTS):
         return reason
     if id(eqn) in context.scores.equations:
