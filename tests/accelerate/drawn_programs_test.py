@@ -74,6 +74,17 @@ class DrawnProgramsTest(support.TestCase):
             leaves.assert_same(fast(network.params, x), plain, network.params, x)
         self.assertNotIn("stablehlo.convolution", fast.lower(network.params, x).as_text())
 
+    @_seeds(6000, 8)
+    def test_rarer_layers(self, seed):
+        network = self.draw(seed, second=("upsampled_head", "attention_to_a_square")[seed % 2])
+        arguments = network.params, _images(network, seed)[0]
+        if seed % 8 < 6:
+            plain, fast = network, jk.prepare(network, network.params)(arguments[1])
+        else:
+            plain = jax.grad(functools.partial(_loss, network), (0, 1))
+            fast = jax.jit(jk.accelerate(plain))(*arguments)
+        leaves.assert_same(fast, jax.jit(plain), *arguments)
+
     def test_the_gradient_of_a_maximum_that_xla_would_compute_twice(self):
         network = self.draw(1165)
         gradient = jax.grad(functools.partial(_loss, network), (0, 1))

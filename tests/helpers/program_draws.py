@@ -61,9 +61,13 @@ _CLAMPS = (
 
 
 class Network:
-    """`network(params, x)` returns several arrays. Each draw appends a step to `_steps`."""
+    """`network(params, x)` returns several arrays. Each draw appends a step to `_steps`.
 
-    def __init__(self, seed, *, grouped=True, dtype="float32"):
+    `second` names the second layer, which may be one that is never drawn otherwise. So a new kind
+    of layer leaves each seed its program.
+    """
+
+    def __init__(self, seed, *, grouped=True, dtype="float32", second=None):
         self._rng, self._grouped = np.random.default_rng(seed), grouped
         self.dtype = jnp.dtype(dtype)
         self.rank = self._pick(1, 2, 2, 2, 3)
@@ -85,7 +89,8 @@ class Network:
         between += (self._clamped_activation,) * 3 + (self._softmax, self._extreme, self._gate)
         between += self._group_normalisation, self._state, self._ranking
         for i in range(self._pick(2, 3)):
-            self._add(self._pick(*layers) if i else self._pick(*layers[:3], self._dense))
+            layer = self._pick(*layers) if i else self._pick(*layers[:3], self._dense)
+            self._add(getattr(self, f"_{second}") if second and i == 1 else layer)
             for _ in range(self._pick(0, 2, 3, 4)):
                 self._add(self._pick(*between))
         self._returned = [-1, *self._rng.integers(len(self._shapes), size=self._pick(0, 0, 2))]
@@ -309,6 +314,64 @@ class Network:
                 lambda x, a: x.repeat(2, a), self._spatial[:2], x
             ),
         )
+
+    def _upsampled_head(self, shape):
+        """Smaller images are upsampled and joined, perhaps with `x`, for a 1x1 or dense layer."""
+        axis, ones = self._channel_axis, [1] * self.rank
+        widths = [self._pick(24, 41, 64) for _ in range(self._pick(1, 2, 3))]
+        levels = [
+            self._layer(shape[axis], n, ones, window_strides=[i + 2] * self.rank, padding="VALID")
+            for i, n in enumerate(widths)
+        ]
+        methods = [self._pick("nearest", "linear", "cubic") for _ in widths]
+        place, has_x = self._rng.integers(len(widths) + 1), self._pick(True, False)
+
+        def with_channels(count):
+            return (*shape[:axis], count, *shape[axis + 1 :])
+
+        joined = with_channels(sum(widths) + has_x * shape[axis])
+        outputs = self._pick(1, 5, 19)
+        pointwise = self._layer(joined[axis], outputs, ones, window_strides=ones, padding="SAME")
+        head = self._pick(lambda params, x, _: pointwise(params, x), self._dense(joined))
+
+        def step(params, x, values):
+            parts = [
+                jax.image.resize(jnp.tanh(level(params, x)), with_channels(n), method)
+                for level, n, method in zip(levels, widths, methods, strict=True)
+            ]
+            parts[place:place] = [x] * has_x
+            return head(params, jnp.concatenate(parts, axis), values)
+
+        return step
+
+    def _attention_to_a_square(self, shape):
+        """Each query has a bias for the rows of a square of keys, for its columns, or for both."""
+        axis, heads, size = self._channel_axis, self._pick(1, 2), self._pick(5, 16)
+        square = self._pick(3, 7, 17), self._pick(3, 8, 19)
+        ahead, back = (self._parameter(shape[axis], heads, size, scale=0.2) for _ in range(2))
+        keys, values = (self._parameter(shape[0], np.prod(square), heads, size) for _ in range(2))
+        sides = self._pick([0], [1], [0, 1], [1, 0])
+        tables = {side: self._parameter(size, square[side], scale=0.3) for side in sides}
+        is_mask, by_repeats = self._pick(True, False, False), self._pick(True, False)
+
+        def step(params, x, _):
+            image = jnp.moveaxis(x, axis, -1)
+            q = jnp.einsum("btc,chd->bhtd", image.reshape(shape[0], -1, shape[axis]), params[ahead])
+            scores = jnp.einsum("bhtd,bkhd->bhtk", q, params[keys])
+            for side, table in tables.items():
+                bias = jnp.tensordot(q, params[table], 1)
+                if by_repeats:
+                    bias = jnp.tile(bias, square[0]) if side else bias.repeat(square[1], -1)
+                else:
+                    scores = scores.reshape(*q.shape[:3], *square)
+                    bias = jnp.expand_dims(bias, -1 - side)
+                scores = jnp.where(bias > 0, scores, -9) if is_mask else scores + bias
+            weights = jax.nn.softmax(scores.reshape(*q.shape[:3], -1))
+            y = jnp.einsum("bhtk,bkhd->bthd", weights, params[values])
+            y = jnp.einsum("bthd,chd->btc", y, params[back]).reshape(image.shape)
+            return jnp.moveaxis(image + y, -1, axis)
+
+        return step
 
     def _attention(self, shape):
         axis, channels = self._channel_axis, shape[self._channel_axis]
