@@ -13,7 +13,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxkernels._src.expr.expression import COLUMN_PRODUCT, ROW_PRODUCT, Operand, Step
+from jaxkernels._src.expr.expression import COLUMN_PRODUCT, PRODUCTS, ROW_PRODUCT, Operand, Step
 from jaxkernels._src.expr.rows import RowBlock
 from jaxkernels._src.expr.sweep_kernel import ELEMENTS, ROWS, Sweep
 from jaxkernels._src.native import copies, kernel, target
@@ -30,7 +30,6 @@ _BLOCK_VALUES, _LEAST_ROWS, _MOST_ROWS = 96 << 10, 24, 96
 _PANEL_WORDS = 8 << 10
 _TASK_SCORES = 1 << 13
 
-_PRODUCTS = "dot_general", ROW_PRODUCT, COLUMN_PRODUCT
 _Store = Callable[[Index, Index, Value], None]
 
 
@@ -45,7 +44,7 @@ class Attention(Sweep):
 
     def describe(self) -> Description:
         steps = self.expression.steps
-        products = [step for step in steps if step.operation in _PRODUCTS]
+        products = [step for step in steps if step.operation in PRODUCTS]
         dot = instructions.choose(target.current(), *(steps[i].dtype for i in products[0].inputs))
         count = math.prod(self.shape) * sum(step.detail for step in products)
         return super().describe()._replace(algorithm="blocks", dtype=dot.inputs, products=count)
@@ -63,7 +62,7 @@ class Attention(Sweep):
     def write(self, *refs: Any) -> None:
         (images, pixels, columns), steps = self.shape, self.expression.steps
         names = [step.operation for step in steps]
-        count = sum(name in _PRODUCTS for name in names)
+        count = sum(name in PRODUCTS for name in names)
         most = min(max(_BLOCK_VALUES // (columns * count), _LEAST_ROWS), _MOST_ROWS)
         height = min(even_size(pixels, most, 6), pixels)
         parts = ceil_div(pixels, height)
@@ -132,7 +131,7 @@ class _Task:
         self._matrices: dict[int, Ref] = {}
         self._factors: dict[tuple[int, str], Ref] = {}
         for i, step in enumerate(steps):
-            if step.operation not in _PRODUCTS:
+            if step.operation not in PRODUCTS:
                 continue
             dot = instructions.choose(kernel.target(), *(steps[j].dtype for j in step.inputs))
             sizes = {

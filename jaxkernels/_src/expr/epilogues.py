@@ -16,7 +16,7 @@ from jaxkernels._src.expr.layer import Layer
 from jaxkernels._src.expr.reading import Argument, Reader
 from jaxkernels._src.graph import building, editing, flattening, views
 from jaxkernels._src.graph.building import Replacement
-from jaxkernels._src.graph.equations import Atom, type_of
+from jaxkernels._src.graph.equations import Atom, size_of, type_of
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.graph.views import View
 from jaxkernels._src.native import primitive
@@ -60,9 +60,8 @@ class _Chain:
         self._reader = Reader(self._graph, math.prod(shape) // shape[axis], shape[axis])
         self._is_channels_last = axis == len(shape) - 1
         # From the positions, which run along the channels, to the elements of the kernel's results.
-        self._layout = View.whole(shape).transposed(
-            [*range(axis), *range(axis + 1, len(shape)), axis]
-        )
+        others = [other for other in range(len(shape)) if other != axis]
+        self._layout = View.whole(shape).transposed([*others, axis])
         self._reader.add(Step("sums", reading.dtype_of(sums)), sums, self._layout)
         # Each variable's step, and the element of it that each position holds.
         self._values: dict[Var, tuple[int, View]] = {sums: (0, self._layout)}
@@ -98,7 +97,7 @@ class _Chain:
     def _take(self, eqn: JaxprEqn, inputs: Sequence[Var]) -> bool:
         first = next(v for v in inputs if v in self._values)
         (step, view), results = self._values[first], eqn.outvars
-        if len(results) != 1 or getattr((result := results[0]).aval, "size", 0) != view.size:
+        if len(results) != 1 or size_of(result := results[0]) != view.size:
             return False
         if move := views.of_move(eqn, result):
             if moved := move.inverse and view.then(move.inverse):
@@ -110,11 +109,8 @@ class _Chain:
         step = reader.read(result, view, lambda variable: variable is result)
         new = reader.arguments[len(self._reader.arguments) :]
         tensors = sum(argument.size >= view.size for argument in reader.arguments)
-        if (
-            step not in reader.variables
-            or tensors > _MAX_TENSORS
-            or not all(map(self._can_read, new))
-        ):
+        is_computed = step in reader.variables
+        if not is_computed or tensors > _MAX_TENSORS or not all(map(self._can_read, new)):
             return False
         self._reader, self._values[result] = reader, (step, view)
         return True

@@ -37,9 +37,8 @@ class Evaluation:
             step, given = self._steps[i], self._given(i)
             value = self._compute(step) if given is None else given
             is_exact = step.operation in operations.EXACT and step.dtype in operations.FLOATS
-            is_rounded = step.operation != "sums" and (
-                is_exact or given is not None or not step.inputs
-            )
+            is_stored = given is not None and step.operation != "sums"
+            is_rounded = is_exact or is_stored or step.operation == "constant"
             self._found[i] = value if is_rounded else refs.rounded(value, jnp.dtype(step.dtype))
         return self._found[i]
 

@@ -15,6 +15,7 @@ from jaxkernels._src.graph.views import View
 REDUCTIONS = ("reduce_max", "reduce_min", "reduce_sum")
 # Results that multiply a step's values by a matrix, and sum along the rows or down the columns.
 ROW_PRODUCT, COLUMN_PRODUCT = "row_product", "column_product"
+PRODUCTS = ("dot_general", ROW_PRODUCT, COLUMN_PRODUCT)
 
 
 class Step(NamedTuple):

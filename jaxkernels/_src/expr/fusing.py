@@ -1,6 +1,5 @@
 """Moves the elementwise work around a program's layers into their kernels."""
 
-import functools
 from collections.abc import Callable, Sequence, Set
 from typing import Any, TypeAlias, TypeVar
 
@@ -39,7 +38,7 @@ def call(function: Callable[[], _Result]) -> _Result:
 def _rewrite(jaxpr: Jaxpr) -> Jaxpr:
     def rule(_: Any, eqn: JaxprEqn) -> Replacement | None:
         kernel = primitive.kernel_of(eqn)
-        return Replacement(functools.partial(primitive.run, kernel), eqn.invars) if kernel else None
+        return building.calling(kernel, eqn.invars) if kernel else None
 
     def narrow(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
         is_convolution = eqn.primitive.name == "native_convolution" and primitive.kernel_of(eqn)

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxkernels._src.expr import products, targets
+from jaxkernels._src.expr import products
+from jaxkernels._src.expr.expression import REDUCTIONS
+from jaxkernels._src.graph import views
 from jaxkernels._src.graph.equations import Atom, kind, type_of
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.graph.views import View
@@ -84,16 +86,12 @@ class Layouts:
         """The ways to run over `atom`, which `eqn` gives or takes."""
         layout, product = self._of(atom), self.product(atom)
         if not product or not (inverse := layout.inverse):
-            view, is_whole = (
-                View.whole(layout.shape).transposed(layout.order),
-                layout.elements == layout.size,
-            )
-            yield Space(view, _columns(view, targets.reduced(eqn, view)) if is_whole else 0)
+            view = View.whole(layout.shape).transposed(layout.order)
+            reduced = view.then(views.of_reduction(eqn)) if kind(eqn) in REDUCTIONS else None
+            yield Space(view, _columns(view, reduced) if layout.elements == layout.size else 0)
             return
-        for is_swapped in (False, True):
-            order = View.whole(products.sizes(product)).transposed(
-                [0, 2, 1] if is_swapped else [0, 1, 2]
-            )
+        for is_swapped, axes in ((False, [0, 1, 2]), (True, [0, 2, 1])):
+            order = View.whole(products.sizes(product)).transposed(axes)
             is_allowed = self._is_swapped.get(id(product), is_swapped) == is_swapped
             if is_allowed and (own := order.then(inverse)) and order.shape[2] <= _MOST_COLUMNS:
                 yield Space(own, order.shape[2], is_swapped)

@@ -5,7 +5,7 @@ reduced or multiplied again. So a sweep takes them as one more step, in the back
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxkernels._src.expr import operations
 from jaxkernels._src.expr.expression import REDUCTIONS
 from jaxkernels._src.graph import editing, views
-from jaxkernels._src.graph.equations import kind, type_of
+from jaxkernels._src.graph.equations import kind, size_of, type_of, types_of
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.graph.views import View
 from jaxkernels._src.native.dot import instructions
@@ -45,6 +45,12 @@ def sizes(eqn: JaxprEqn) -> tuple[int, int, int]:
     return axes(eqn, 0).batch.size, axes(eqn, 0).free.size, axes(eqn, 1).free.size
 
 
+def free_in_result(eqn: JaxprEqn, side: int) -> range:
+    """The axes of the result that are the free ones of this operand."""
+    batch, left, _ = (len(view.shape) for view in axes(eqn, 0))
+    return range(batch + left, type_of(eqn.outvars[0]).ndim) if side else range(batch, batch + left)
+
+
 def operand_of_result(eqn: JaxprEqn, side: int) -> View:
     """For each element of the result, the first of one operand's that it is made from."""
     own, other = axes(eqn, side), (sizes(eqn)[2 - side], 0)
@@ -57,26 +63,23 @@ def through_operand(eqn: JaxprEqn, side: int) -> tuple[View, View, View]:
     The last view is that of the other operand's free axes in the result.
     """
     summed, batch = eqn.params["dimension_numbers"]
-    shape, other = type_of(eqn.invars[side]).shape, View.whole(type_of(eqn.invars[1 - side]).shape)
-    pairs = dict(
-        zip((*summed[side], *batch[side]), (*summed[1 - side], *batch[1 - side]), strict=True)
-    )
-    in_other = [(n, other.strides[pairs[a]] if a in pairs else 0) for a, n in enumerate(shape)]
-    free = [axis for axis in range(len(shape)) if axis not in pairs]
-    result, count = View.whole(type_of(eqn.outvars[0]).shape), len(batch[side])
-    own = (
-        range(count, count + len(free))
-        if side == 0
-        else range(len(result.shape))[-len(free) or len(result.shape) :]
-    )
-    places = dict(zip((*batch[side], *free), (*range(count), *own), strict=True))
-    in_result = [(n, result.strides[places[a]] if a in places else 0) for a, n in enumerate(shape)]
-    rest = [axis for axis in range(count, len(result.shape)) if axis not in own]
-    return View.along(in_other), View.along(in_result), result.transposed(rest)
+    *operands, result = (View.whole(own.shape) for own in types_of(eqn))
+    shape, paired = operands[side].shape, [(*summed[s], *batch[s]) for s in (0, 1)]
+    free = [axis for axis in range(len(shape)) if axis not in paired[side]]
+
+    def moving(own: Sequence[int], along: View) -> View:
+        """The `own` axes have the strides of those of `along`, and the others none."""
+        strides = dict(zip(own, along.strides, strict=True))
+        return View(shape, tuple(strides.get(axis, 0) for axis in range(len(shape))))
+
+    in_other = moving(paired[side], operands[1 - side].transposed(paired[1 - side]))
+    places = [*range(len(batch[side])), *free_in_result(eqn, side)]
+    in_result = moving([*batch[side], *free], result.transposed(places))
+    return in_other, in_result, result.transposed(free_in_result(eqn, 1 - side))
 
 
 def is_supported(eqn: JaxprEqn) -> bool:
-    types = [*map(type_of, (*eqn.invars, *eqn.outvars))]
+    types = types_of(eqn)
     if kind(eqn) != "dot_general" or instructions.refusal(eqn.params["precision"], *types):
         return False
     return all(str(own.dtype) in operations.FLOATS for own in types)
@@ -124,7 +127,7 @@ def _spread(
     while waiting:
         for eqn in graph.users(waiting.pop()):
             is_step = kind(eqn) in views.MOVES or is_elementwise(eqn)
-            if not is_step or type_of(eqn.outvars[0]).size != type_of(scores).size:
+            if not is_step or size_of(eqn.outvars[0]) != size_of(scores):
                 ends.append(eqn)
             elif eqn.outvars[0] not in values:
                 values.add(eqn.outvars[0])

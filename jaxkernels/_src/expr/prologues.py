@@ -1,13 +1,13 @@
 """Moves a sweep into the layer that alone reads its result, to run as the input is staged."""
 
 import dataclasses
-import functools
 
 from jax.extend.core import JaxprEqn
 
 from jaxkernels._src.expr import layer
 from jaxkernels._src.expr.expression import REDUCTIONS, Expression, Operand
 from jaxkernels._src.expr.sweep_kernel import ELEMENTS, Sweep
+from jaxkernels._src.graph import building
 from jaxkernels._src.graph.building import Replacement
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.graph.views import View
@@ -26,7 +26,7 @@ def absorb(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
     if not view or not (prologue := _reindexed(sweep, view, wanted[1])):
         return None
     whole = dataclasses.replace(own, prologue=prologue)
-    return Replacement(functools.partial(primitive.run, whole), [*source.invars, *eqn.invars[1:]])
+    return building.calling(whole, [*source.invars, *eqn.invars[1:]])
 
 
 def _reindexed(sweep: Sweep, view: View, columns: int) -> Expression | None:

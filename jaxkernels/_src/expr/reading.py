@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxkernels._src.expr import expression, operations, products
 from jaxkernels._src.expr.expression import Expression, Operand, Step
 from jaxkernels._src.graph import meshes, views
-from jaxkernels._src.graph.equations import Atom, kind, type_of
+from jaxkernels._src.graph.equations import Atom, kind, size_of, type_of
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.graph.views import View
 
@@ -58,7 +58,7 @@ class Argument(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.copy.size if self.copy else int(type_of(self.atom).size)
+        return self.copy.size if self.copy else size_of(self.atom)
 
     def prepared(self, array: jax.Array) -> jax.Array:
         result: jax.Array = self.copy.of(array) if self.copy else array
@@ -131,30 +131,32 @@ class Reader:
         if not (parts := whole.split(*sizes)):
             return None
         copy, (rows, columns, inner) = None, parts
-        is_run = inner.is_whole or (
-            columns.is_whole and len(inner.shape) == 1 and all(inner.strides)
-        )
+        has_one_stride = len(inner.shape) == 1 and all(inner.strides)
+        is_run = inner.is_whole or (columns.is_whole and has_one_stride)
         if not is_run or len(columns.shape) > 1:
             copy, whole = _compact(View.along([*rows.axes, *columns.axes], rows.offset), inner)
             rows, columns, inner = whole.split(*sizes) or parts
             if len(columns.shape) > 1:
                 return None
-        self.arguments.append(
-            Argument(atom, Operand(rows, sum(columns.strides), sum(inner.strides) or 1), copy)
-        )
-        return self.add(Step("operand", dtype, (), len(self.arguments) - 1))
+        operand = Operand(rows, sum(columns.strides), sum(inner.strides) or 1)
+        return self.add(self._loading(Argument(atom, operand, copy), dtype))
+
+    def _loading(self, argument: Argument, dtype: str) -> Step:
+        self.arguments.append(argument)
+        return Step("operand", dtype, (), len(self.arguments) - 1)
+
+    def operand(self, step: int) -> Operand:
+        return self.arguments[int(self.steps[step].detail)].operand
 
     def _product(self, eqn: JaxprEqn, view: View) -> Step | None:
         """Its left side is the one that is the same along a row."""
         sides = []
         for side, atom in enumerate(eqn.invars):
-            own, summed = (
-                view.then(products.operand_of_result(eqn, side)),
-                products.axes(eqn, side).summed,
-            )
+            own = view.then(products.operand_of_result(eqn, side))
+            summed = products.axes(eqn, side).summed
             if (step := self.matrix(atom, own, summed) if own else None) is None:
                 return None
-            sides.append((bool(self.arguments[-1].operand.stride), step))
+            sides.append((bool(self.operand(step).stride), step))
         (left_varies, left), (right_varies, right) = sorted(sides)
         if left_varies or not right_varies:
             return None
@@ -164,14 +166,9 @@ class Reader:
         dtype, eqn = dtype_of(atom), self.graph.producer(atom)
         if (number := self.graph.constant(atom)) is not None:
             return Step("constant", dtype, (), number.hex())
-        if (
-            eqn
-            and (inlined(atom) or _widens(eqn))
-            and (step := self._computed(eqn, view, inlined, start))
-        ):
-            return step
-        self.arguments.append(self._argument(atom, view, start))
-        return Step("operand", dtype, (), len(self.arguments) - 1)
+        is_computed = eqn and (inlined(atom) or _widens(eqn))
+        step = self._computed(eqn, view, inlined, start) if eqn and is_computed else None
+        return step or self._loading(self._argument(atom, view, start), dtype)
 
     def _computed(self, eqn: JaxprEqn, view: View, inlined: Inlined, start: int) -> Step | None:
         name, result = kind(eqn), eqn.outvars[0]
@@ -226,7 +223,7 @@ class Reader:
         return bool(argument.copy and self._is_new_tensor(argument.atom, argument.copy))
 
     def _is_new_tensor(self, atom: Atom, copy: View) -> bool:
-        return bool(copy.size > max(type_of(atom).size, self.rows * self.columns // 4))
+        return copy.size > max(size_of(atom), self.rows * self.columns // 4)
 
     def finish(self, results: Sequence[int]) -> tuple[Expression, list[Argument], list[Var]]:
         """The expression for these steps, its arguments, and the variables that it computes."""

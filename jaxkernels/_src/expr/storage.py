@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxkernels._src.expr import layer, operations, products, reading
 from jaxkernels._src.expr.expression import REDUCTIONS
 from jaxkernels._src.graph import editing, flattening, views
-from jaxkernels._src.graph.equations import Atom, kind, type_of
+from jaxkernels._src.graph.equations import Atom, kind, size_of, type_of
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.native import primitive
 
@@ -18,13 +18,13 @@ _MAX_TENSORS, _MAX_EQUATIONS = 4, 96
 
 
 def is_large(atom: Atom) -> bool:
-    return isinstance(atom, Var) and getattr(atom.aval, "size", 0) >= _LEAST_SIZE
+    return isinstance(atom, Var) and size_of(atom) >= _LEAST_SIZE
 
 
 def is_reduction(eqn: JaxprEqn) -> bool:
     """Whether a sweep can compute it."""
     is_known = kind(eqn) in REDUCTIONS and reading.dtype_of(eqn.invars[0]) in operations.FLOATS
-    return is_known and type_of(eqn.outvars[0]).size < type_of(eqn.invars[0]).size
+    return is_known and size_of(eqn.outvars[0]) < size_of(eqn.invars[0])
 
 
 def scores(graph: Graph) -> products.Scores:
@@ -70,11 +70,10 @@ class Storage:
             elif flattening.reads_memory(eqn) or (is_move and not found.isdisjoint(eqn.outvars)):
                 found.update(inputs)
             elif is_move or reading.is_elementwise(eqn):
-                size = getattr(eqn.outvars[0].aval, "size", 0)
-                found.update(v for v in inputs if type_of(v).size < size and v not in masks)
-            if not (id(eqn) in self.scores.equations or is_reduction(eqn)) and scores.isdisjoint(
-                eqn.outvars
-            ):
+                size = size_of(eqn.outvars[0])
+                found.update(v for v in inputs if size_of(v) < size and v not in masks)
+            takes_scores = id(eqn) in self.scores.equations or is_reduction(eqn)
+            if not takes_scores and scores.isdisjoint(eqn.outvars):
                 # Left to compute them as it goes, XLA would repeat their product.
                 found.update(scores.intersection(inputs))
         return found
@@ -103,15 +102,15 @@ class Storage:
             self._sources[result] = {source: None for sources in own for source in sources}
             earlier = (self._equations[v] for v in lazy if v in self.lazy)
             self._equations[result] = frozenset([result]).union(*earlier)
-            is_cheap = self._read(result) <= _MAX_TENSORS * type_of(result).size
+            is_cheap = self._read(result) <= _MAX_TENSORS * size_of(result)
             if not waiting or (is_cheap and len(self._equations[result]) <= _MAX_EQUATIONS):
                 return
             self.lazy.remove(waiting.pop())
 
     def _read(self, variable: Var) -> int:
         """The elements that computing it reads."""
-        size = type_of(variable).size
-        return sum(min(type_of(v).size, size) for v in self._sources[variable] if is_large(v))
+        size = size_of(variable)
+        return sum(min(size_of(v), size) for v in self._sources[variable] if is_large(v))
 
     def sources(self, eqn: JaxprEqn) -> list[Var]:
         """The stored values from which a sweep computes the result of `eqn`."""
@@ -129,10 +128,9 @@ class Storage:
         result = eqn.outvars[0]
         if not any(map(is_large, (*eqn.invars, result))):
             return False
-        has_scores = not self.scores.values.isdisjoint((result, *editing.variables(eqn.invars)))
-        if has_scores or (
-            is_reduction(eqn) and type_of(result).size > 1 and not self._is_global_max_pool(eqn)
-        ):
+        if not self.scores.values.isdisjoint((result, *editing.variables(eqn.invars))):
+            return True
+        if is_reduction(eqn) and size_of(result) > 1 and not self._is_global_max_pool(eqn):
             return True
         return not self.images.isdisjoint(self.sources(eqn)) or self._feeds_a_layer(result)
 
@@ -140,10 +138,9 @@ class Storage:
         """Of a stored array that nothing else reads. XLA does that at the speed of memory."""
         image = eqn.invars[0]
         is_over_pixels = type_of(image).ndim - 1 not in eqn.params["axes"]
-        is_alone = (
-            isinstance(image, Var) and image not in self.lazy and len(self._graph.users(image)) == 1
-        )
-        return kind(eqn) != "reduce_sum" and is_over_pixels and is_alone
+        if kind(eqn) == "reduce_sum" or not is_over_pixels or not isinstance(image, Var):
+            return False
+        return image not in self.lazy and len(self._graph.users(image)) == 1
 
     def _feeds_a_layer(self, variable: Var) -> bool:
         return any(

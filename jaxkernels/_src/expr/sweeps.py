@@ -17,13 +17,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jaxkernels._src.expr import expression, reading, storage, targets
+from jaxkernels._src.expr import reading, storage, sweep_results
 from jaxkernels._src.expr.attention_kernel import Attention
-from jaxkernels._src.expr.expression import REDUCTIONS
+from jaxkernels._src.expr.expression import PRODUCTS, REDUCTIONS
 from jaxkernels._src.expr.layouts import Layouts
 from jaxkernels._src.expr.reading import Argument, Reader
 from jaxkernels._src.expr.sweep_kernel import ELEMENTS, ROWS, Sweep
-from jaxkernels._src.expr.targets import Target
+from jaxkernels._src.expr.sweep_results import Result
 from jaxkernels._src.graph import building, editing, views
 from jaxkernels._src.graph.building import Replacement
 from jaxkernels._src.graph.equations import Atom, kind, type_of
@@ -38,7 +38,7 @@ class _Output(NamedTuple):
     variable: Var
     # The kernel's own result. A reduction may leave the rest of its work to XLA.
     array: Var
-    target: Target
+    result: Result
 
 
 @dataclasses.dataclass(eq=False)
@@ -67,17 +67,14 @@ class _Planner:
             self._visit(eqn)
 
     def _level(self, atoms: Sequence[Atom]) -> int:
-        sources = (self._graph.source(atom)[0] for atom in atoms)
-        return max(
-            (self._levels.get(v, 0) for v in editing.variables([*atoms, *sources])), default=0
-        )
+        sources = [self._graph.source(atom)[0] for atom in atoms]
+        return max([0, *(self._levels.get(v, 0) for v in editing.variables([*atoms, *sources]))])
 
     def _visit(self, eqn: JaxprEqn) -> None:
         # No sweep may carry an effect ahead of an earlier one.
         level = max(self._levels.values(), default=0) + 1 if eqn.effects else 0
-        self._levels |= dict.fromkeys(
-            eqn.outvars, max(level, self._level(eqn.invars), self._lowest)
-        )
+        level = max(level, self._level(eqn.invars), self._lowest)
+        self._levels |= dict.fromkeys(eqn.outvars, level)
         scores = self._storage.scores
         self._storage.follow(eqn)
         if eqn.outvars and (result := eqn.outvars[0]) in self._storage.computable:
@@ -113,16 +110,15 @@ class _Planner:
             new = [_Group(eqn, level, reader)] if columns and is_worth else []
             for group in dict.fromkeys([*groups, *new]):
                 if self._join(group, eqn, atom, view):
-                    self._readers |= {
-                        (group.level, v): group for v in sources if storage.is_large(v)
-                    }
+                    for source in filter(storage.is_large, sources):
+                        self._readers[group.level, source] = group
                     self._layouts.settle(atom, space)
                     return True
         return False
 
-    def _target(
+    def _result(
         self, reader: Reader, eqn: JaxprEqn, atom: Atom, view: View, pixels: int
-    ) -> Target | None:
+    ) -> Result | None:
         variable = eqn.outvars[0]
         is_per_row = atom is variable and view.size == reader.rows
         if view.size != reader.rows * reader.columns and not is_per_row:
@@ -130,38 +126,36 @@ class _Planner:
         positions = View.along([*view.axes, (reader.columns, 0)]) if is_per_row else view
         step = reader.read(atom, positions, lambda v: v is variable or v in self._storage.lazy)
         if kind(eqn) in REDUCTIONS:
-            return targets.reduction(reader, eqn, step, view, pixels)
+            return sweep_results.reduction(reader, eqn, step, view, pixels)
         if atom is not variable:
-            return targets.product(reader, eqn, atom, step, view, pixels)
-        if not reader.steps[step].inputs or (
-            is_per_row and not reader.finish([step])[0].is_per_row[-1]
-        ):
+            return sweep_results.product(reader, eqn, atom, step, view, pixels)
+        varies_along_rows = is_per_row and not reader.finish([step])[0].is_per_row[-1]
+        if varies_along_rows or not reader.steps[step].inputs:
             return None
-        return Target(step, ROWS if is_per_row else ELEMENTS, view)
+        return Result(step, ROWS if is_per_row else ELEMENTS, view)
 
     def _join(self, group: _Group, eqn: JaxprEqn, atom: Atom, view: View) -> bool:
         reader, variable = group.reader.branch(), eqn.outvars[0]
-        target = self._target(reader, eqn, atom, view, group.pixels)
+        result = self._result(reader, eqn, atom, view, group.pixels)
         new = reader.arguments[len(group.reader.arguments) :]
-        if not target or len(reader.steps) > _MAX_STEPS or any(map(reader.wastes_memory, new)):
+        if not result or len(reader.steps) > _MAX_STEPS or any(map(reader.wastes_memory, new)):
             return False
         atoms = [argument.atom for argument in new]
         if self._level(atoms) >= group.level or any(map(self._layouts.product, atoms)):
             return False
-        pixels, shared = target.pixels or group.pixels, targets.rows_of_a_matrix(reader)
-        forms = {target.form, *(output.target.form for output in group.outputs)}
-        if shared and (
-            shared % (pixels or 1) or shared < targets.LEAST_PIXELS or forms & {*REDUCTIONS}
-        ):
+        pixels, shared = result.pixels or group.pixels, sweep_results.rows_of_a_matrix(reader)
+        forms = {result.form, *(output.result.form for output in group.outputs)}
+        suits_products = shared >= sweep_results.LEAST_PIXELS and shared % (pixels or 1) == 0
+        if shared and not (suits_products and forms.isdisjoint(REDUCTIONS)):
             return False
         group.reader, group.pixels = reader, pixels
-        dtype = "float32" if target.form in REDUCTIONS else reader.steps[target.step].dtype
-        array = Var(jax.core.ShapedArray((target.view.size,), jnp.dtype(dtype)))
-        group.outputs.append(output := _Output(variable, array, target))
+        dtype = "float32" if result.form in REDUCTIONS else reader.steps[result.step].dtype
+        array = Var(jax.core.ShapedArray((result.view.size,), jnp.dtype(dtype)))
+        group.outputs.append(output := _Output(variable, array, result))
         for own in (variable, array):
             self.outputs[own], self._levels[own] = (group, output), group.level
-        if target.view.inverse and dtype == reading.dtype_of(variable):
-            self._aliases[variable] = array, target.view.inverse
+        if result.view.inverse and dtype == reading.dtype_of(variable):
+            self._aliases[variable] = array, result.view.inverse
         atoms.append(variable)
         self._storage.images.update(a for a in atoms if storage.is_large(a) and isinstance(a, Var))
         return True
@@ -177,13 +171,7 @@ def _used(graph: Graph, outputs: dict[Var, tuple[_Group, _Output]]) -> set[Var]:
         used.add(variable)
         if variable in outputs:
             group, output = outputs[variable]
-            steps = (
-                group.reader.steps[i]
-                for i in expression.needed(group.reader.steps, [output.target.step])
-            )
-            arguments = (
-                group.reader.arguments[s.detail] for s in steps if s.operation == "operand"
-            )
+            _, arguments, _ = group.reader.finish([output.result.step])
             waiting += editing.variables([output.array, *(a.atom for a in arguments)])
         elif eqn := graph.producer(variable):
             waiting += editing.variables(eqn.invars)
@@ -193,12 +181,12 @@ def _used(graph: Graph, outputs: dict[Var, tuple[_Group, _Output]]) -> set[Var]:
 def _replacements(
     graph: Graph, group: _Group, outputs: Sequence[_Output], computed: list[Var]
 ) -> Iterator[tuple[Any, Replacement]]:
-    whole, arguments, variables = group.reader.finish([output.target.step for output in outputs])
+    whole, arguments, variables = group.reader.finish([output.result.step for output in outputs])
     computed += variables
     rows = group.reader.rows
-    pixels = group.pixels or targets.rows_of_a_matrix(group.reader) or rows
-    forms = tuple(output.target.form for output in outputs)
-    kernel = Attention if "dot_general" in whole.operations else Sweep
+    pixels = group.pixels or sweep_results.rows_of_a_matrix(group.reader) or rows
+    forms = tuple(output.result.form for output in outputs)
+    kernel = Sweep if {*PRODUCTS}.isdisjoint(whole.operations) else Attention
     sweep = kernel((rows // pixels, pixels, group.reader.columns), whole, forms)
 
     def run(*arrays: jax.Array) -> list[jax.Array]:
@@ -207,21 +195,18 @@ def _replacements(
 
     yield group.place, Replacement(run, [a.atom for a in arguments], [o.array for o in outputs])
     for output in outputs:
-        name = kind(graph.producer(output.variable))
-        finish = Replacement(
-            functools.partial(_finish, output, name), [output.array], [output.variable]
-        )
-        yield graph.producer(output.variable), finish
+        eqn = graph.producer(output.variable)
+        finish = functools.partial(_finish, output, kind(eqn))
+        yield eqn, Replacement(finish, [output.array], [output.variable])
 
 
 def _finish(output: _Output, name: str, array: jax.Array) -> jax.Array:
-    view, result = output.target.view, type_of(output.variable)
+    view, aval = output.result.view, type_of(output.variable)
     if axes := [axis for axis, (size, stride) in enumerate(view.axes) if size > 1 and not stride]:
-        array = getattr(lax, name if name in REDUCTIONS else "reduce_sum")(
-            array.reshape(view.shape), axes
-        )
+        reduce = getattr(lax, name) if name in REDUCTIONS else lax.reduce_sum
+        array = reduce(array.reshape(view.shape), axes)
         view = view.transposed([axis for axis in range(len(view.shape)) if axis not in axes])
-    whole: jax.Array = views.undone(view, array, result.shape).astype(result.dtype)
+    whole: jax.Array = views.undone(view, array, aval.shape).astype(aval.dtype)
     return whole
 
 

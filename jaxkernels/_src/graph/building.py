@@ -1,6 +1,7 @@
 """Writes a new version of a flat jaxpr, in which functions take the place of some equations."""
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jaxkernels._src.graph import editing, flattening
 from jaxkernels._src.graph.equations import Atom, type_of
 from jaxkernels._src.graph.indexed import Graph
+from jaxkernels._src.native import primitive
 
 
 class Replacement(NamedTuple):
@@ -19,8 +21,27 @@ class Replacement(NamedTuple):
     results: Sequence[Var] | None = None
 
 
+def calling(kernel: primitive.Chosen, arguments: Sequence[Atom]) -> Replacement:
+    return Replacement(functools.partial(primitive.run, kernel), arguments)
+
+
 # Gives a replacement, or the equation with other parameters. Anything else leaves it as it is.
 Rule = Callable[[Graph, JaxprEqn], object]
+
+
+class _Node(NamedTuple):
+    """An equation that stays, or a replacement that runs in its name."""
+
+    eqn: JaxprEqn
+    replacement: Replacement | None = None
+
+    @property
+    def key(self) -> int:
+        return id(self.replacement or self.eqn)
+
+    @property
+    def arguments(self) -> Sequence[Atom]:
+        return self.replacement.arguments if self.replacement else self.eqn.invars
 
 
 def rewritten(jaxpr: Jaxpr, rule: Rule) -> Jaxpr:
@@ -38,11 +59,11 @@ def replaced(graph: Graph, changes: Iterable[tuple[JaxprEqn, object]]) -> Jaxpr:
     if others := {id(eqn): new for eqn, new in changes if isinstance(new, JaxprEqn)}:
         eqns = [others.get(id(eqn), eqn) for eqn in graph.eqns]
         graph = Graph(editing.with_equations(graph.jaxpr, eqns))
-    nodes: dict[Var, tuple[JaxprEqn, Replacement | None]] = {}
+    nodes: dict[Var, _Node] = {}
     for eqn, change in changes:
         if isinstance(change, Replacement):
             results = eqn.outvars if change.results is None else change.results
-            nodes |= dict.fromkeys(results, (eqn, change._replace(results=results)))
+            nodes |= dict.fromkeys(results, _Node(eqn, change._replace(results=results)))
     if not nodes:
         return editing.pruned(graph.jaxpr) if others else graph.jaxpr
     writer = flattening.Writer(graph.jaxpr)
@@ -59,41 +80,28 @@ def replaced(graph: Graph, changes: Iterable[tuple[JaxprEqn, object]]) -> Jaxpr:
     return writer.finish()
 
 
-def _in_order(
-    graph: Graph, nodes: dict[Var, tuple[JaxprEqn, Replacement | None]]
-) -> Iterable[tuple[JaxprEqn, Replacement | None]]:
+def _in_order(graph: Graph, replacing: dict[Var, _Node]) -> Iterator[_Node]:
     """What the effects and the results need, each after all that it reads."""
+    nodes = {v: _Node(eqn) for eqn in graph.eqns for v in eqn.outvars} | replacing
 
-    def producers(atoms: Sequence[Atom]) -> list[Any]:
-        found = (nodes.get(v) or (graph.producer(v), None) for v in editing.variables(atoms))
-        return [node for node in found if node[0]]
+    def producers(atoms: Sequence[Atom]) -> list[_Node]:
+        return [nodes[v] for v in editing.variables(atoms) if v in nodes]
 
-    wanted = [(eqn, None) for eqn in graph.eqns if eqn.effects] + producers(graph.jaxpr.outvars)
-    needed: set[int] = set()
-    waiting = list(wanted)
+    needed, begun, done = set[int](), set[int](), set[int]()
+    waiting = [_Node(eqn) for eqn in graph.eqns if eqn.effects] + producers(graph.jaxpr.outvars)
     while waiting:
-        eqn, replacement = waiting.pop()
-        if id(replacement or eqn) not in needed:
-            needed.add(id(replacement or eqn))
-            waiting += producers(replacement.arguments if replacement else eqn.invars)
+        if (node := waiting.pop()).key not in needed:
+            needed.add(node.key)
+            waiting += producers(node.arguments)
     # As near to the old order as can be, since XLA's use of memory follows it.
-    old_order = [
-        node
-        for eqn in graph.eqns
-        for node in ((eqn, None), *(nodes[v] for v in eqn.outvars if v in nodes))
-        if id(node[1] or node[0]) in needed
-    ]
-    stack, done = [(node, False) for node in reversed(old_order)], set()
-    begun: set[int] = set()
+    old_order = [node for eqn in graph.eqns for node in (_Node(eqn), *producers(eqn.outvars))]
+    stack = [(node, False) for node in reversed(old_order) if node.key in needed]
     while stack:
-        (eqn, replacement), is_ready = stack.pop()
-        if id(replacement or eqn) in done:
-            continue
+        node, is_ready = stack.pop()
         if is_ready:
-            done.add(id(replacement or eqn))
-            yield eqn, replacement
-        else:
-            assert id(replacement or eqn) not in begun, "a replacement needs its own result"
-            begun.add(id(replacement or eqn))
-            inputs = producers(replacement.arguments if replacement else eqn.invars)
-            stack += [((eqn, replacement), True), *((node, False) for node in reversed(inputs))]
+            done.add(node.key)
+            yield node
+        elif node.key not in done:
+            assert node.key not in begun, "a replacement needs its own result"
+            begun.add(node.key)
+            stack += [(node, True), *((own, False) for own in reversed(producers(node.arguments)))]

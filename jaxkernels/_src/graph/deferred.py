@@ -8,7 +8,7 @@ JAX's own, custom rules hold, and on any other platform nothing has changed.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxkernels._src.graph import checks, editing, flattening, identity, recomputing
 from jaxkernels._src.graph.editing import Rewrite
+from jaxkernels._src.graph.equations import types_of
 from jaxkernels._src.native import choice, primitive
 
 _config: Any = jax.config  # Its options have no annotations.
@@ -40,8 +41,7 @@ def _stays_outside(eqn: JaxprEqn) -> bool:
     """Effects and changes of device have to be seen by the transformations around the program."""
     name = eqn.primitive.name
     moves = name == "device_put" and any(device is not None for device in eqn.params["devices"])
-    atoms = *eqn.invars, *eqn.outvars
-    has_only_arrays = all(isinstance(atom.aval, jax.core.ShapedArray) for atom in atoms)
+    has_only_arrays = all(isinstance(own, jax.core.ShapedArray) for own in types_of(eqn))
     return bool(eqn.effects) or moves or name in ("shard_map", "deferred") or not has_only_arrays
 
 
@@ -57,17 +57,15 @@ def _enclosed(rewrite: Rewrite, jaxpr: Jaxpr) -> Jaxpr:
         stretch = list(group)
         end += len(stretch)
         if is_outside:
-            eqns += [
-                editing.with_bodies(e, enclose) if flattening.is_layer(e) else e for e in stretch
-            ]
+            for eqn in stretch:
+                eqns.append(editing.with_bodies(eqn, enclose) if flattening.is_layer(eqn) else eqn)
         elif any(map(flattening.is_layer, stretch)):
             defined = {v: None for eqn in stretch for v in eqn.outvars}
             read = {v: None for eqn in stretch for v in editing.variables(eqn.invars)}
             inputs = [v for v in read if v not in defined]
             # In order, since a function's own results come ahead of its residuals.
-            outputs = sorted(
-                (v for v in defined if last_use.get(v, -1) >= end), key=last_use.__getitem__
-            )
+            used_later = (v for v in defined if last_use.get(v, -1) >= end)
+            outputs = sorted(used_later, key=last_use.__getitem__)
             params = {"jaxpr": editing.build(jaxpr, inputs, stretch, outputs), "rewrite": rewrite}
             source = source_info_util.new_source_info()
             eqns.append(new_jaxpr_eqn(inputs, outputs, _deferred_p, params, frozenset(), source))
@@ -109,6 +107,12 @@ def _with(args: Sequence[Any], changed: dict[int, Any]) -> list[Any]:
     return [changed.get(i, arg) for i, arg in enumerate(args)]
 
 
+def _depend_on(jaxpr: Jaxpr, inputs: Iterable[Var]) -> list[bool]:
+    """For each result, whether it is computed from one of these `inputs`."""
+    found = editing.depending_on(jaxpr, inputs)
+    return [isinstance(v, Var) and v in found for v in jaxpr.outvars]
+
+
 def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, rewrite: Rewrite) -> Any:
     """Two programs, of which the second is linear, so that reverse mode need not split either."""
     moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
@@ -120,14 +124,10 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, rewrite: Rewrite) -> Any:
     function = recomputing.without_scores(of_moving, jaxpr)
     results, push = call(rewrite, lambda: jax.linearize(function, values))
     linear, residuals = editing.trace(push, moving)
-    changing = editing.depending_on(linear, linear.invars[len(residuals) :])
-    is_changing = [isinstance(v, Var) and v in changing for v in linear.outvars]
-    linear = editing.pruned(
-        linear.replace(outvars=[*itertools.compress(linear.outvars, is_changing)])
-    )
-    changes = iter(
-        editing.evaluate(_enclosed(rewrite, linear), *residuals, *jax.tree.leaves(moving))
-    )
+    is_changing = _depend_on(linear, linear.invars[len(residuals) :])
+    changing = [*itertools.compress(linear.outvars, is_changing)]
+    linear = _enclosed(rewrite, editing.pruned(linear.replace(outvars=changing)))
+    changes = iter(editing.evaluate(linear, *residuals, *jax.tree.leaves(moving)))
     return results, [
         next(changes) if changes_too else ad.Zero(jax.typeof(result).to_tangent_aval())
         for result, changes_too in zip(results, is_changing, strict=True)
@@ -149,8 +149,7 @@ def _transpose(cotangents: Any, *args: Any, jaxpr: Jaxpr, rewrite: Rewrite) -> A
 def _split(trace: Any, *tracers: Any, jaxpr: Jaxpr, rewrite: Rewrite) -> Any:
     """Where only some arguments are known, the results that need no others are known too."""
     is_unknown = [not tracer.is_known() for tracer in tracers]
-    unknown = editing.depending_on(jaxpr, itertools.compress(jaxpr.invars, is_unknown))
-    waits = [isinstance(v, Var) and v in unknown for v in jaxpr.outvars]
+    waits = _depend_on(jaxpr, itertools.compress(jaxpr.invars, is_unknown))
     if all(waits) or not any(is_unknown):
         params = {"jaxpr": jaxpr, "rewrite": rewrite}
         return trace.default_process_primitive(_deferred_p, tracers, params)
@@ -183,17 +182,12 @@ def _batch(axis: Any, args: Any, dims: Any, *, jaxpr: Jaxpr, rewrite: Rewrite) -
     if all(dim is None for dim in dims):
         return _deferred_p.bind(*args, jaxpr=jaxpr, rewrite=rewrite), [None] * len(jaxpr.outvars)
 
-    def of_example(*args: Any) -> tuple[dict[int, Any], ...]:
+    def of_example(*args: Any) -> tuple[dict[int, Any], dict[int, Any]]:
         results = editing.evaluate(jaxpr, *args)
-        is_mapped = _are_mapped(results)
-        return tuple(
-            {i: result for i, result in enumerate(results) if is_mapped[i] == kind}
-            for kind in (True, False)
-        )
+        mapped = dict(itertools.compress(enumerate(results), _are_mapped(results)))
+        return mapped, {i: result for i, result in enumerate(results) if i not in mapped}
 
-    over_axis = jax.vmap(
-        of_example, tuple(dims), (0, None), axis.name, spmd_axis_name=axis.spmd_name
-    )
+    over_axis = jax.vmap(of_example, (*dims,), (0, None), axis.name, spmd_axis_name=axis.spmd_name)
     mapped, shared = call(rewrite, lambda: over_axis(*args))
     results, places = mapped | shared, range(len(jaxpr.outvars))
     return [results[i] for i in places], [0 if i in mapped else None for i in places]

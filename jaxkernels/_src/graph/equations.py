@@ -88,3 +88,13 @@ def _is_harmless(name: str, parameter: str, value: Any) -> bool:
 
 def type_of(atom: Atom) -> Any:
     return atom.aval
+
+
+def types_of(eqn: JaxprEqn) -> list[Any]:
+    """Those of its arguments, and then of its results."""
+    return [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+
+
+def size_of(atom: Atom) -> int:
+    """It is 0 for what is no array, such as a token."""
+    return getattr(atom.aval, "size", 0)

@@ -128,11 +128,9 @@ class Writer:
         return eqn.outvars
 
     def finish(self) -> Jaxpr:
-        outputs = [*map(self.read, self._old.outvars)]
-        debug_info = self._old.debug_info
-        return editing.pruned(
-            self._old.replace(eqns=self._eqns, outvars=outputs, debug_info=debug_info)
-        )
+        old, outputs = self._old, [*map(self.read, self._old.outvars)]
+        new = old.replace(eqns=self._eqns, outvars=outputs, debug_info=old.debug_info)
+        return editing.pruned(new)
 
 
 def _may_inline(jaxpr: Jaxpr) -> bool:

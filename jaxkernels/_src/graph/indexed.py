@@ -7,7 +7,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jaxkernels._src.graph import editing, views
-from jaxkernels._src.graph.equations import Atom, kind, type_of
+from jaxkernels._src.graph.equations import Atom, kind, size_of, type_of
 from jaxkernels._src.graph.views import View
 
 
@@ -64,10 +64,10 @@ class Graph:
 
     def permuted_source(self, atom: Atom) -> tuple[Atom, View]:
         """The earliest array of which `atom` is a transposition, and that view in its shape."""
-        shape, size = type_of(atom).shape, type_of(atom).size
+        shape, size = type_of(atom).shape, size_of(atom)
         found = atom, View.whole(shape)
         view: View | None = found[1]
-        while view and (move := self.move(atom)) and type_of(move[0]).size == size:
+        while view and (move := self.move(atom)) and size_of(move[0]) == size:
             atom, view = move[0], view.then(move[1])
             if view and (shaped := view.reshaped(shape)):
                 found = atom, shaped
@@ -79,7 +79,7 @@ class Graph:
         while eqn := self.producer(atom, "convert_element_type", *views.MOVES):
             atom = eqn.invars[0]
             dtypes.append(type_of(atom).dtype)
-        if not isinstance(atom, Literal) or type_of(atom).size != 1:
+        if not isinstance(atom, Literal) or size_of(atom) != 1:
             return None
         value = np.asarray(atom.val)
         for dtype in reversed(dtypes):

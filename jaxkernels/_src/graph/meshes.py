@@ -7,7 +7,7 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jaxkernels._src.graph import editing, flattening
-from jaxkernels._src.graph.equations import Atom, type_of
+from jaxkernels._src.graph.equations import Atom, types_of
 
 _CONTROL_FLOW = "cond", "jit", "remat2", "scan", "while"
 
@@ -28,8 +28,7 @@ def is_explicitly_sharded(aval: Any) -> bool:
 
 def unsharded(flat: Jaxpr) -> Jaxpr:
     """On a mesh of one device, the same program with no axis in the types of its inner values."""
-    atoms = (atom for eqn in flat.eqns for atom in (*eqn.invars, *eqn.outvars))
-    sharded = [*filter(_names_axes, map(type_of, atoms))]
+    sharded = [aval for eqn in flat.eqns for aval in types_of(eqn) if _names_axes(aval)]
     if not sharded or any(map(spans_devices, sharded)):
         return flat
     return _unsharded(flat, keeps_signature=True)

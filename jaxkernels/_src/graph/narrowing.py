@@ -10,7 +10,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxkernels._src.graph import building, editing, views
 from jaxkernels._src.graph.building import Replacement
-from jaxkernels._src.graph.equations import Atom, kind, type_of
+from jaxkernels._src.graph.equations import Atom, kind, size_of, type_of, types_of
 from jaxkernels._src.graph.indexed import Graph
 
 BFLOAT16, _BYTES = jnp.dtype(jnp.bfloat16), (jnp.dtype(jnp.int8), jnp.dtype(jnp.uint8))
@@ -26,11 +26,8 @@ def exact_type(graph: Graph, atom: Atom, depth: int = _DEPTH) -> Any:
     if kind(eqn) == "convert_element_type":
         earlier = exact_type(graph, eqn.invars[0], depth - 1)
         is_wider = jnp.issubdtype(dtype, jnp.signedinteger) and dtype.itemsize > 1
-        return (
-            earlier
-            if (earlier, dtype) == (BFLOAT16, jnp.float32) or (earlier in _BYTES and is_wider)
-            else dtype
-        )
+        is_exact = (earlier, dtype) == (BFLOAT16, jnp.float32) or (earlier in _BYTES and is_wider)
+        return earlier if is_exact else dtype
     if kind(eqn) not in (*views.MOVES, "rev", "pad", "select_n"):
         return dtype
     cases = (a for a in eqn.invars[kind(eqn) == "select_n" :] if graph.constant(a) != 0)
@@ -38,7 +35,7 @@ def exact_type(graph: Graph, atom: Atom, depth: int = _DEPTH) -> Any:
     return found.pop() if len(found) == 1 else dtype
 
 
-def cast(graph: Graph, atom: Atom, dtype: Any) -> tuple[Atom, Callable[[jax.Array], jax.Array]]:
+def cast(graph: Graph, atom: Any, dtype: Any) -> tuple[Atom, Callable[[jax.Array], jax.Array]]:
     """An earlier array, and the function that takes it to `atom` in `dtype`.
 
     The conversion comes ahead of any moves, where the kernel that computes the array can make it.
@@ -49,20 +46,20 @@ def cast(graph: Graph, atom: Atom, dtype: Any) -> tuple[Atom, Callable[[jax.Arra
             return cast(graph, eqn.invars[0], dtype)
         is_padding = kind(eqn) == "pad" and graph.constant(eqn.invars[1]) == 0
         if kind(eqn) in (*views.MOVES, "rev") or is_padding:
-            (source, earlier), place = (
-                cast(graph, eqn.invars[0], dtype),
-                [v is atom for v in eqn.outvars].index(True),
-            )
+            source, earlier = cast(graph, eqn.invars[0], dtype)
             zero = [jnp.dtype(dtype).type(0)] * is_padding
-            return source, lambda x: jax.tree.leaves(
-                eqn.primitive.bind(earlier(x), *zero, **eqn.params)
-            )[place]
+
+            def moved(x: jax.Array) -> Any:
+                results = eqn.primitive.bind(earlier(x), *zero, **eqn.params)
+                return jax.tree.leaves(results)[eqn.outvars.index(atom)]
+
+            return source, moved
     return atom, lambda x: x.astype(dtype)
 
 
 def in_bfloat16(graph: Graph, eqn: JaxprEqn, *, may_round: bool) -> Replacement | None:
     """A product of float32 operands that reads them in bfloat16, and gives what it gave."""
-    dtypes = [type_of(atom).dtype for atom in (*eqn.invars, *eqn.outvars)]
+    dtypes = [own.dtype for own in types_of(eqn)]
     if not {*dtypes} <= {BFLOAT16, jnp.dtype(jnp.float32)} or {*dtypes[:2]} == {BFLOAT16}:
         return None
     if not may_round and any(exact_type(graph, atom) != BFLOAT16 for atom in eqn.invars):
@@ -81,10 +78,8 @@ def with_rounded_residuals(jaxpr: Jaxpr) -> Jaxpr:
     for eqn in jaxpr.eqns:
         is_layer = kind(eqn) in ("conv_general_dilated", "dot_general")
         if not (is_layer or eqn.primitive.name.startswith("native")):
-            sizes = {
-                getattr(v.aval, "size", 0) for v in editing.variables(eqn.invars) if v in exact
-            }
-            exact.update(v for v in eqn.outvars if getattr(v.aval, "size", 0) in sizes)
+            sizes = {size_of(v) for v in editing.variables(eqn.invars) if v in exact}
+            exact.update(v for v in eqn.outvars if size_of(v) in sizes)
 
     def rounded(atom: Any) -> Atom:
         is_image = graph.producer(atom) and atom not in exact and type_of(atom).dtype == jnp.float32

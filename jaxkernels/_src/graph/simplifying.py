@@ -15,7 +15,7 @@ from jax.interpreters import mlir
 
 from jaxkernels._src.graph import building, editing, flattening, identity, meshes
 from jaxkernels._src.graph.building import Replacement
-from jaxkernels._src.graph.equations import Atom, kind, type_of
+from jaxkernels._src.graph.equations import Atom, kind, size_of, type_of
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.graph.views import View
 
@@ -53,16 +53,14 @@ def as_move(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
     result = type_of(eqn.outvars[0])
     if meshes.is_explicitly_sharded(result) or result.weak_type:
         return None
-    if name == "reduce_sum":
-        is_reshape = type_of(eqn.invars[0]).size == result.size > 0
-        return (
-            Replacement(lambda x: lax.reshape(x, result.shape), eqn.invars) if is_reshape else None
-        )
-    axis, shape = eqn.params["dimension"], result.shape
-    spread = Replacement(
-        lambda: lax.broadcast_in_dim(lax.iota(result.dtype, shape[axis]), shape, [axis]), []
-    )
-    return spread if len(shape) > 1 else None
+    shape = result.shape
+    if name == "reduce_sum" and size_of(eqn.invars[0]) == result.size > 0:
+        return Replacement(lambda x: lax.reshape(x, shape), eqn.invars)
+    if name == "iota" and len(shape) > 1:
+        axis = eqn.params["dimension"]
+        line = functools.partial(lax.iota, result.dtype, shape[axis])
+        return Replacement(lambda: lax.broadcast_in_dim(line(), shape, [axis]), [])
+    return None
 
 
 def with_late_broadcasts(jaxpr: Jaxpr, is_elementwise: Callable[[JaxprEqn], bool]) -> Jaxpr:
@@ -74,9 +72,8 @@ def with_late_broadcasts(jaxpr: Jaxpr, is_elementwise: Callable[[JaxprEqn], bool
     def distinct(atom: Atom) -> tuple[int, ...]:
         shape = type_of(atom).shape
         if eqn := graph.producer(atom, "broadcast_in_dim"):
-            sizes = dict(
-                zip(eqn.params["broadcast_dimensions"], distinct(eqn.invars[0]), strict=True)
-            )
+            axes = eqn.params["broadcast_dimensions"]
+            sizes = dict(zip(axes, distinct(eqn.invars[0]), strict=True))
             return tuple(sizes.get(axis, 1) for axis in range(len(shape)))
         return shapes.get(atom, shape) if isinstance(atom, Var) else shape
 
@@ -84,23 +81,20 @@ def with_late_broadcasts(jaxpr: Jaxpr, is_elementwise: Callable[[JaxprEqn], bool
         small = (lax.slice(x, [0] * x.ndim, part) for x, part in zip(arrays, parts, strict=True))
         if kind(eqn) in ("select_n", "clamp", "add_any"):  # They broadcast no axes.
             small = (jnp.broadcast_to(x, shapes[eqn.outvars[0]]) if x.ndim else x for x in small)
-        return jnp.broadcast_to(
-            eqn.primitive.bind(*small, **eqn.params), type_of(eqn.outvars[0]).shape
-        )
+        result = eqn.primitive.bind(*small, **eqn.params)
+        return jnp.broadcast_to(result, type_of(eqn.outvars[0]).shape)
 
     for eqn in jaxpr.eqns:
-        is_candidate = any(
-            graph.producer(v, "broadcast_in_dim") or v in shapes
-            for v in editing.variables(eqn.invars)
-        )
-        if is_candidate and is_elementwise(eqn):
+        inputs = editing.variables(eqn.invars)
+        repeats = any(v in shapes or graph.producer(v, "broadcast_in_dim") for v in inputs)
+        if repeats and is_elementwise(eqn):
             parts = [*map(distinct, eqn.invars)]
             if (shape := np.broadcast_shapes(*parts)) != type_of(eqn.outvars[0]).shape:
                 shapes[eqn.outvars[0]] = shape
                 changes.append((eqn, Replacement(functools.partial(run, eqn, parts), eqn.invars)))
-    return (
-        building.rewritten(building.replaced(graph, changes), _without_detour) if changes else jaxpr
-    )
+    if not changes:
+        return jaxpr
+    return building.rewritten(building.replaced(graph, changes), _without_detour)
 
 
 def _without_detour(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
@@ -108,13 +102,13 @@ def _without_detour(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
     if kind(eqn) != "slice":
         return None
     (source, view), result = graph.source(eqn.outvars[0]), type_of(eqn.outvars[0])
-    is_all = view.is_whole and type_of(source).size == result.size
+    is_all = view.is_whole and size_of(source) == result.size
     return Replacement(lambda x: lax.reshape(x, result.shape), [source]) if is_all else None
 
 
 def _permutes(eqn: JaxprEqn | None) -> bool:
     is_move = eqn and kind(eqn) in ("broadcast_in_dim", "reshape", "squeeze", "transpose")
-    return bool(eqn and is_move and type_of(eqn.invars[0]).size == type_of(eqn.outvars[0]).size)
+    return bool(eqn and is_move and size_of(eqn.invars[0]) == size_of(eqn.outvars[0]))
 
 
 def with_short_moves(jaxpr: Jaxpr) -> Jaxpr:

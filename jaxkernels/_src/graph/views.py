@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxkernels._src.graph.equations import Atom, kind, type_of
+from jaxkernels._src.graph.equations import kind, type_of
 
 MOVES = frozenset(
     ("broadcast_in_dim", "reshape", "slice", "split", "squeeze", "tile", "transpose", "unstack")
@@ -162,7 +162,13 @@ def broadcast(shape: Sequence[int], to: Sequence[int]) -> View:
     return View(tuple(to), View.whole(shape).strides or (0,) * len(to))
 
 
-def of_move(eqn: JaxprEqn, result: Atom) -> View | None:
+def of_reduction(eqn: JaxprEqn) -> View:
+    """For each element of the argument, the element of the result that it adds to."""
+    shape, axes = type_of(eqn.invars[0]).shape, eqn.params["axes"]
+    return broadcast([1 if axis in axes else size for axis, size in enumerate(shape)], shape)
+
+
+def of_move(eqn: JaxprEqn, result: Any) -> View | None:
     """One of the results of `eqn` as a view of its argument, if it is one of `MOVES`."""
     name, params = kind(eqn), eqn.params
     if name not in MOVES:
@@ -183,7 +189,7 @@ def of_move(eqn: JaxprEqn, result: Atom) -> View | None:
         offset = int(np.dot(params["start_indices"], whole.strides))
         return View.along([*zip(shape, steps, strict=True)], offset)
     if name in ("split", "unstack"):
-        axis, number = params["axis"], [v is result for v in eqn.outvars].index(True)
+        axis, number = params["axis"], eqn.outvars.index(result)
         sizes = [int(size) for size in params.get("sizes", [1] * len(eqn.outvars))]
         part = [(sizes[number] if a == axis else n, s) for a, (n, s) in enumerate(whole.axes)]
         return View.along(part, sum(sizes[:number]) * whole.strides[axis])

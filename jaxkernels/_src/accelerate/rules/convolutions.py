@@ -16,9 +16,9 @@ from jaxkernels._src import data_format
 from jaxkernels._src.accelerate.rules import match
 from jaxkernels._src.accelerate.rules.match import Context, Match
 from jaxkernels._src.expr.layer import Layer
-from jaxkernels._src.graph import narrowing
+from jaxkernels._src.graph import building, narrowing
 from jaxkernels._src.graph.building import Replacement
-from jaxkernels._src.graph.equations import type_of
+from jaxkernels._src.graph.equations import types_of
 from jaxkernels._src.native import primitive
 from jaxkernels._src.native.dot import instructions
 from jaxkernels._src.ops.conv import from_lax, layers
@@ -26,7 +26,7 @@ from jaxkernels._src.ops.conv import from_lax, layers
 
 def convolution(eqn: JaxprEqn, context: Context) -> Match:
     call, (lhs, rhs) = from_lax.Call.of(eqn), eqn.invars
-    image, weight, result = map(type_of, (lhs, rhs, *eqn.outvars))
+    image, weight, result = types_of(eqn)
     outputs, inputs, *taps = call.dimension_numbers.rhs_spec
     depth = math.prod(weight.shape[axis] for axis in (inputs, *taps))
     narrow = narrowing.bytes_of(context.graph, eqn, depth)
@@ -53,14 +53,15 @@ def own_layer(eqn: JaxprEqn, kernel: primitive.Chosen) -> Replacement:
     """One of our operators, which takes this `kernel`."""
     problem = layers.problem_of(kernel)
     if not problem or not problem.channels_first:
-        return Replacement(functools.partial(primitive.run, kernel), eqn.invars)
+        return building.calling(kernel, eqn.invars)
     moved = layers.with_problem(kernel, dataclasses.replace(problem, channels_first=False))
     last = functools.partial(data_format.to_channels_last, channels_first=True)
 
     def run(x: jax.Array, other: jax.Array) -> Sequence[jax.Array]:
         if not isinstance(moved, Layer):
             return primitive.run(moved, last(x), last(other))
-        core = dataclasses.replace(moved.core, shape=problem.output_shape)  # type: ignore[type-var]
+        assert isinstance(moved.core, layers.Convolution)
+        core = dataclasses.replace(moved.core, shape=problem.output_shape)
         (y,) = primitive.run(dataclasses.replace(moved, core=core), last(x), other)
         return [data_format.from_channels_last(y, channels_first=True)]
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from jaxkernels._src.graph.building import Replacement
-from jaxkernels._src.graph.equations import Atom, kind, type_of
+from jaxkernels._src.graph.equations import Atom, kind, size_of, type_of
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.graph.views import View
 from jaxkernels._src.native import primitive
@@ -63,16 +63,13 @@ def _gathered(atom: Atom, graph: Graph) -> tuple[Atom, list[Any]]:
     def through(eqn: JaxprEqn, result: Var, depth: int) -> tuple[Atom, list[Any]] | None:
         name, params = kind(eqn), eqn.params
         if name == "concatenate":
-            parts = [follow(part, depth) for part in eqn.invars if type_of(part).size]
+            parts = [follow(part, depth) for part in eqn.invars if size_of(part)]
             (root, first), axis = parts[0], params["dimension"]
             rest = [[i.tolist() for i in own[:axis] + own[axis + 1 :]] for _, own in parts]
             if any(other is not root for other, _ in parts) or rest.count(rest[0]) < len(rest):
                 return None
-            return root, [
-                *first[:axis],
-                np.concatenate([own[axis] for _, own in parts]),
-                *first[axis + 1 :],
-            ]
+            joined = np.concatenate([own[axis] for _, own in parts])
+            return root, [*first[:axis], joined, *first[axis + 1 :]]
         if name == "rev":
             root, own = follow(eqn.invars[0], depth)
             return root, [i[::-1] if a in params["dimensions"] else i for a, i in enumerate(own)]

@@ -15,7 +15,7 @@ from jaxkernels._src import arguments
 from jaxkernels._src.accelerate.rules import images, match
 from jaxkernels._src.accelerate.rules.match import Context, Match
 from jaxkernels._src.graph.building import Replacement
-from jaxkernels._src.graph.equations import Atom, type_of
+from jaxkernels._src.graph.equations import Atom, type_of, types_of
 from jaxkernels._src.native import primitive
 from jaxkernels._src.native.dot import instructions
 from jaxkernels._src.ops.pool import api, tables
@@ -73,7 +73,7 @@ def _pool(eqn: JaxprEqn, axes: Sequence[Sliding], context: Context) -> _Pool | s
 
 
 def _type_refusal(eqn: JaxprEqn) -> str | None:
-    types = [*map(type_of, (*eqn.invars, *eqn.outvars))]
+    types = types_of(eqn)
     return instructions.refusal(None, *types) or limits.refusal(types[0])
 
 
@@ -104,7 +104,7 @@ def reduce_window(eqn: JaxprEqn, context: Context) -> Match:
         return reason
     if is_sum and (gradient := _sum_gradient(eqn, context)):
         return gradient
-    pool = _pool(eqn, _axes(eqn, *map(type_of, (*eqn.invars, *eqn.outvars))), context)
+    pool = _pool(eqn, _axes(eqn, *types_of(eqn)), context)
     if isinstance(pool, str):
         return pool
     run = functools.partial(pool.run, _sum if is_sum else api.max_pool)

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 from jax.extend.core import JaxprEqn
 
 from jaxkernels._src import matmul
@@ -17,9 +16,9 @@ from jaxkernels._src.expr.expression import Expression
 from jaxkernels._src.expr.input import Input
 from jaxkernels._src.expr.layer import Layer
 from jaxkernels._src.expr.output import Output
-from jaxkernels._src.graph import narrowing, views
+from jaxkernels._src.graph import building, narrowing, views
 from jaxkernels._src.graph.building import Replacement
-from jaxkernels._src.graph.equations import Atom, type_of
+from jaxkernels._src.graph.equations import Atom, types_of
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.graph.views import View
 from jaxkernels._src.matmul import Side
@@ -93,144 +92,110 @@ class Product:
 class _Operand(NamedTuple):
     atom: Atom
     side: Side
+    # The axes of the result that the side's outer ones are, in their order.
+    in_result: list[int]
     # What XLA first makes of `atom`, where no axis of the operand is a run of memory.
     copy: View | None = None
 
-    def prepared(self, array: jax.Array) -> jax.Array:
-        result: jax.Array = self.copy.of(array) if self.copy else array
-        return result
-
-
-def _operand(context: Context, atom: Atom, batch: View, outer: View, inner: View) -> _Operand:
-    sizes, whole = (
-        (batch.size, outer.size, inner.size),
-        View.along([*batch.axes, *outer.axes, *inner.axes]),
-    )
-    for source, view in (context.graph.source(atom, whole), (atom, whole)):
-        if parts := view.split(*sizes):
-            side = Side(*parts)
-            if side.has_runs and (side.is_flat or not context.is_weight(atom)):
-                return _Operand(source, side)
-    source, view = context.graph.source(atom, whole)
-    return _Operand(source, Side(*View.whole(sizes).split(*sizes)), view)  # type: ignore[misc]
-
-
-def _in_memory_order(context: Context, eqn: JaxprEqn, side: int, axes: View) -> list[int]:
-    """Some axes of an operand, from the one whose elements lie farthest apart."""
-    steps = [
-        context.graph.source(eqn.invars[side], axes.transposed([a]))[1].strides
-        for a in range(len(axes.shape))
-    ]
-    return View(axes.shape, tuple(min(own, default=0) for own in steps)).order
-
 
 def product(eqn: JaxprEqn, context: Context) -> Match:
-    types = [*map(type_of, (*eqn.invars, *eqn.outvars))]
-    (batch, *free), axes = products.sizes(eqn), [products.axes(eqn, side) for side in (0, 1)]
-    depth = axes[0].summed.size
+    *types, result = types_of(eqn)
+    (batch, *free), depth = products.sizes(eqn), products.axes(eqn, 0).summed.size
     narrow = narrowing.bytes_of(context.graph, eqn, depth)
-    if reason := instructions.refusal(eqn.params["precision"], *types, are_bytes=bool(narrow)):
-        return reason
-    if reason := match.refusal(eqn, is_tiny=types[2].size * depth < match.FEW_PRODUCTS):
+    reason = instructions.refusal(eqn.params["precision"], *types, result, are_bytes=bool(narrow))
+    if reason := reason or match.refusal(eqn, is_tiny=result.size * depth < match.FEW_PRODUCTS):
         return reason
     if id(eqn) in context.scores.equations:
         return "no sweep could take it with the work on its scores"
-    is_weight = [*map(context.is_weight, eqn.invars)]
-    # The right side's free axes go along the vectors.
-    right = (
-        is_weight.index(True) if sum(is_weight) == 1 else int(free[1] >= min(free[0], _FEW_COLUMNS))
-    )
-    # A matrix times vectors, under `vmap`.
-    is_mapped = (
-        types[0].ndim == 2 < types[1].ndim and 0 not in eqn.params["dimension_numbers"][0][1]
-    )
-    if is_mapped and batch == 1 and not any(is_weight):
-        right = 0
-    left, is_packed = 1 - right, is_weight[right] and batch == 1
-    if narrow and free[right] == 1:
+    right = _right_side(eqn, context)
+    left, stored = 1 - right, narrow or [own.dtype for own in types]
+    rows, columns, dtypes = free[left], free[right], (str(stored[left]), str(stored[right]))
+    if narrow and columns == 1:
         return "no kernel takes a product of integers with one column"
-    stored = narrow or [own.dtype for own in types]
-    dtypes = str(stored[left]), str(stored[right])
-    if reason := _xla_is_as_fast(dtypes, batch, free[left], depth, free[right], is_packed):
-        return reason
-    summed = _in_memory_order(context, eqn, left, axes[left].summed)
-    orders = [_in_memory_order(context, eqn, side, axes[side].free) for side in (0, 1)]
-    # The order of the left side's rows is free, so it stays that of the result.
-    orders[left] = sorted(orders[left])
-    x, weight = (
-        _operand(
-            context,
-            eqn.invars[s],
-            axes[s].batch,
-            axes[s].free.transposed(orders[s]),
-            axes[s].summed.transposed(summed),
-        )
-        for s in (left, right)
-    )
-    count, first = len(axes[0].batch.shape), len(axes[0].batch.shape) + len(orders[0])
-    places = [[count + a for a in orders[0]], [first + a for a in orders[1]]]
-    layout = View.whole(types[2].shape).transposed([*range(count), *places[left], *places[right]])
-    chosen, is_swapped = _kernel(x.side, weight.side, dtypes, "int32" if narrow else types[2].dtype)
-    if is_swapped:
-        x, weight = weight, x
-        layout = View.whole(types[2].shape).transposed(
-            [*range(count), *places[right], *places[left]]
-        )
-    run = functools.partial(_run, chosen, x, weight, layout, types[2].shape)
-    narrow = narrow and [narrow[left], narrow[right]]
-    return match.on_bytes(context, narrow, run, [x.atom, weight.atom], types[2].dtype)
-
-
-def _xla_is_as_fast(
-    dtypes: Sequence[str], batch: int, rows: int, depth: int, columns: int, is_packed: bool
-) -> str | None:
     if dtypes[0] != "float32" and target.has_matrix_unit():
         return "XLA may use this processor's matrix unit"
-    is_thin = rows < _FEW_ROWS and not is_packed
-    return (
-        "XLA is as fast"
-        if is_thin or depth == 1 or (batch > 1 and columns < _FEW_COLUMNS)
-        else None
-    )
+    is_packed = context.is_weight(eqn.invars[right]) and batch == 1
+    if (rows < _FEW_ROWS and not is_packed) or depth == 1 or (batch > 1 and columns < _FEW_COLUMNS):
+        return "XLA is as fast"
+    x, weight = (_operand(eqn, context, side, left) for side in (left, right))
+    call = x.side, weight.side, dtypes, "int32" if narrow else str(result.dtype)
+    if gradient := _weight_gradient(*call):
+        # JAX writes it with the cotangent first, and then transposes the result.
+        x, weight = weight, x
+    run = functools.partial(_run, gradient or _layer(*call), x, weight, result.shape)
+    narrow = narrow and [narrow[left], narrow[right]]
+    return match.on_bytes(context, narrow, run, [x.atom, weight.atom], result.dtype)
 
 
-def _kernel(
-    left: Side, right: Side, dtypes: tuple[str, str], dtype: Any
-) -> tuple[primitive.Chosen, bool]:
-    """The kernel, and whether it takes the sides in the other order, for the transposed result."""
+def _right_side(eqn: JaxprEqn, context: Context) -> int:
+    """The operand whose free axes go along the vectors."""
+    is_weight, (batch, *free) = [*map(context.is_weight, eqn.invars)], products.sizes(eqn)
+    if sum(is_weight) == 1:
+        return is_weight.index(True)
+    (first, second, _), ((_, summed), _) = types_of(eqn), eqn.params["dimension_numbers"]
+    # A matrix times vectors, under `vmap`.
+    if first.ndim == 2 < second.ndim and 0 not in summed and batch == 1 and not any(is_weight):
+        return 0
+    return int(free[1] >= min(free[0], _FEW_COLUMNS))
+
+
+def _in_memory_order(graph: Graph, atom: Atom, axes: View) -> list[int]:
+    """Some axes of an operand, from the one whose elements lie farthest apart."""
+    steps = [graph.source(atom, axes.transposed([a]))[1].strides for a in range(len(axes.shape))]
+    return View(axes.shape, tuple(min(own, default=0) for own in steps)).order
+
+
+def _operand(eqn: JaxprEqn, context: Context, side: int, left: int) -> _Operand:
+    """Both sides are summed in the order in which the `left` one lies in memory."""
+    graph, atom, (batch, free, summed) = context.graph, eqn.invars[side], products.axes(eqn, side)
+    inner = _in_memory_order(graph, eqn.invars[left], products.axes(eqn, left).summed)
+    # The order of the left side's rows is free, so it stays that of the result.
+    outer = range(len(free.shape)) if side == left else _in_memory_order(graph, atom, free)
+    in_result = [products.free_in_result(eqn, side)[axis] for axis in outer]
+    whole = View.along([*batch.axes, *free.transposed(outer).axes, *summed.transposed(inner).axes])
+    sizes, earliest = (batch.size, free.size, summed.size), graph.source(atom, whole)
+    for source, view in (earliest, (atom, whole)):
+        if parts := view.split(*sizes):
+            own = Side(*parts)
+            if own.has_runs and (own.is_flat or not context.is_weight(atom)):
+                return _Operand(source, own, in_result)
+    compact = Side(*(View.along([axis]).merged for axis in View.whole(sizes).axes))
+    return _Operand(earliest[0], compact, in_result, copy=earliest[1])
+
+
+def _as_convolution(pixels: int, layout: WeightLayout, dtypes: tuple[str, str]) -> Problem:
+    across = dataclasses.replace(UNIT_WINDOW, size=pixels, out=pixels)
+    return Problem(1, (UNIT_WINDOW, across), layout, dtypes=dtypes)
+
+
+def _weight_gradient(
+    left: Side, right: Side, dtypes: tuple[str, str], dtype: str
+) -> layers.WeightGradient | None:
+    """For a long sum down two matrices, a kernel that takes the right one first."""
     (batch, rows, depth), columns = (view.size for view in left), right.outer.size
-
-    def problem(pixels: int, layout: WeightLayout, dtypes: tuple[str, str]) -> Problem:
-        across = dataclasses.replace(UNIT_WINDOW, size=pixels, out=pixels)
-        return Problem(1, (UNIT_WINDOW, across), layout, dtypes=dtypes)
-
-    def is_transposed_matrix(side: Side) -> bool:
-        return View.along([*side.inner.axes, *side.outer.axes], side.batch.offset).is_whole
-
     is_long = batch == 1 and depth >= _LONG_SUM * min(rows, columns) and rows >= _FEW_ROWS
-    if (
-        is_long
-        and dtypes[0] not in instructions.BYTES
-        and all(map(is_transposed_matrix, (left, right)))
-    ):
-        # JAX writes a weight's gradient with the cotangent first, and then transposes the result.
-        layout = WeightLayout((1, columns, 1, rows), (rows * columns, rows, rows, 1))
-        sums = problem(depth, layout, (dtypes[1], dtypes[0]))
-        return layers.WeightGradient(
-            "dense weight gradient", sums, (columns, rows), str(dtype)
-        ), True
-    core = Product(left, right, dtypes)
-    if columns <= _FEW_COLUMNS and left == Side.of_rows(rows, depth) and (packing := core.packing):
-        return layers.convolution(
-            "dense", problem(rows, packing.layout, dtypes), core.shape, dtype
-        ), False
-    return Layer(
-        "dense" if batch == 1 else "matrix product", core, Expression.storing(dtype)
-    ), False
+    transposes = (View.along([*s.inner.axes, *s.outer.axes], s.batch.offset) for s in (left, right))
+    if not is_long or dtypes[0] in instructions.BYTES or not all(t.is_whole for t in transposes):
+        return None
+    layout = WeightLayout((1, columns, 1, rows), (rows * columns, rows, rows, 1))
+    problem = _as_convolution(depth, layout, (dtypes[1], dtypes[0]))
+    return layers.WeightGradient("dense weight gradient", problem, (columns, rows), dtype)
 
 
-def _run(chosen: Any, x: _Operand, weight: _Operand, layout: View, shape: Any, *arrays: Any) -> Any:
-    (sums,) = primitive.run(chosen, *map(_Operand.prepared, (x, weight), arrays))
+def _layer(left: Side, right: Side, dtypes: tuple[str, str], dtype: str) -> Layer:
+    (batch, rows, depth), core = (view.size for view in left), Product(left, right, dtypes)
+    is_narrow = right.outer.size <= _FEW_COLUMNS and left == Side.of_rows(rows, depth)
+    if is_narrow and (packing := core.packing):
+        problem = _as_convolution(rows, packing.layout, dtypes)
+        return layers.convolution("dense", problem, core.shape, dtype)
+    return Layer("dense" if batch == 1 else "matrix product", core, Expression.storing(dtype))
+
+
+def _run(chosen: Any, left: _Operand, right: _Operand, shape: Sequence[int], *arrays: Any) -> Any:
+    pairs = zip((left, right), arrays, strict=True)
+    (sums,) = primitive.run(chosen, *(own.copy.of(x) if own.copy else x for own, x in pairs))
+    free = [*left.in_result, *right.in_result]
+    layout = View.whole(shape).transposed([*range(len(shape) - len(free)), *free])
     return views.undone(layout, sums, shape)
 
 
@@ -248,4 +213,4 @@ def restrided(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
     if sides == [own.core.left, own.core.right]:
         return None
     core = dataclasses.replace(own.core, left=sides[0], right=sides[1])
-    return Replacement(functools.partial(primitive.run, dataclasses.replace(own, core=core)), atoms)
+    return building.calling(dataclasses.replace(own, core=core), atoms)

@@ -8,8 +8,9 @@ import numpy.typing as npt
 from jax.extend.core import JaxprEqn
 
 from jaxkernels._src.expr import operations
+from jaxkernels._src.graph import views
 from jaxkernels._src.graph.constants import Constants
-from jaxkernels._src.graph.equations import Atom, kind, type_of
+from jaxkernels._src.graph.equations import Atom, kind, size_of, type_of
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.graph.views import View
 from jaxkernels._src.taps.table import Taps
@@ -20,18 +21,30 @@ _MAX_TAPS = 12
 _Array = npt.NDArray[Any]
 
 
-class Step(NamedTuple):
+class Resize(NamedTuple):
     """Tables along some axes of `image`, and then a transposition."""
 
     image: Atom
     tables: dict[int, Taps]
     order: tuple[int, ...]
+    # The primitives that its tables were read from.
+    kinds: frozenset[str] = frozenset()
+
+    def after(self, earlier: "Resize") -> "Resize":
+        """Both in turn, if `image` is the result of `earlier` and no axis has two tables."""
+        tables = {earlier.order[axis]: taps for axis, taps in self.tables.items()}
+        order = tuple(earlier.order[axis] for axis in self.order)
+        return Resize(earlier.image, earlier.tables | tables, order, earlier.kinds | self.kinds)
 
 
 def _banded(shape: tuple[int, int], rows: _Array, columns: _Array, values: Any) -> Taps | None:
     """The matrix with these entries, unless it has more taps than any resize."""
     is_narrow = len(rows) and shape[0] * np.bincount(rows).max() <= _MAX_TAPS * max(shape)
     return Taps.from_entries(shape, rows, columns, values) if is_narrow else None
+
+
+def _picking(size: int, indices: _Array) -> Taps:
+    return Taps.from_slots(size, indices[:, None], np.ones((len(indices), 1)))
 
 
 def _interpolates(matrix: _Array) -> bool:
@@ -42,9 +55,8 @@ def _interpolates(matrix: _Array) -> bool:
 
 def _table(matrix: _Array) -> Taps | None:
     rows, columns = np.nonzero(matrix)
-    is_resize = np.isfinite(matrix).all() and (
-        2 * len(rows) <= matrix.size or _interpolates(matrix)
-    )
+    is_sparse = 2 * len(rows) <= matrix.size
+    is_resize = np.isfinite(matrix).all() and (is_sparse or _interpolates(matrix))
     return _banded(matrix.shape, rows, columns, matrix[rows, columns]) if is_resize else None
 
 
@@ -56,7 +68,7 @@ def _factors(atom: Atom, graph: Graph) -> list[Atom]:
     return [factor for operand in eqn.invars for factor in _factors(operand, graph)]
 
 
-def _product(eqn: JaxprEqn, graph: Graph, constants: Constants) -> Step | None:
+def _product(eqn: JaxprEqn, graph: Graph, constants: Constants) -> Resize | None:
     def is_matrix(atom: Atom) -> bool:
         own = type_of(atom)
         return atom in constants and own.ndim == 2 and str(own.dtype) in operations.FLOATS
@@ -77,7 +89,7 @@ def _product(eqn: JaxprEqn, graph: Graph, constants: Constants) -> Step | None:
             return None
         tables[int(axis)] = taps
     others = [axis for axis in range(type_of(image).ndim) if axis not in tables]
-    return Step(image, tables, (*others, *tables) if side else (*tables, *others))
+    return Resize(image, tables, (*others, *tables) if side else (*tables, *others))
 
 
 def _picks(
@@ -88,10 +100,8 @@ def _picks(
     `numbers` are those of a gather or a scatter, whose fields correspond.
     """
     kept, dropped, axes, *batches = ([*map(int, field)] for field in numbers)
-    is_plain = (
-        sorted(axes) == dropped and not any(batches) and type_of(indices).ndim == len(axes) + 1
-    )
-    if not is_plain or not axes or indices not in constants or not picked.size:
+    is_plain = axes and sorted(axes) == dropped and not any(batches) and picked.size
+    if not is_plain or type_of(indices).ndim != len(axes) + 1 or indices not in constants:
         return None
     others = [axis for axis in range(whole.ndim) if axis not in axes]
     if [picked.shape[axis] for axis in kept] != [whole.shape[axis] for axis in others]:
@@ -107,19 +117,16 @@ def _picks(
     return found, [(others if a in kept else axes).pop(0) for a in range(picked.ndim)]
 
 
-def _gather(eqn: JaxprEqn, graph: Graph, constants: Constants) -> Step | None:
+def _gather(eqn: JaxprEqn, graph: Graph, constants: Constants) -> Resize | None:
     (image, indices), result = eqn.invars, type_of(eqn.outvars[0])
     found = _picks(eqn.params["dimension_numbers"], type_of(image), indices, result, constants)
     if not found:
         return None
-    tables = {
-        axis: Taps.from_slots(type_of(image).shape[axis], line[:, None], np.ones((len(line), 1)))
-        for axis, line in found[0].items()
-    }
-    return Step(image, tables, tuple(found[1]))
+    tables = {axis: _picking(type_of(image).shape[axis], line) for axis, line in found[0].items()}
+    return Resize(image, tables, tuple(found[1]))
 
 
-def _scatter(eqn: JaxprEqn, graph: Graph, constants: Constants) -> Step | None:
+def _scatter(eqn: JaxprEqn, graph: Graph, constants: Constants) -> Resize | None:
     (zeros, indices, image), result = eqn.invars, type_of(eqn.outvars[0])
     if graph.constant(zeros) != 0:
         return None
@@ -131,7 +138,7 @@ def _scatter(eqn: JaxprEqn, graph: Graph, constants: Constants) -> Step | None:
         if not (taps := _banded((result.shape[axis], len(line)), line, np.arange(len(line)), 1)):
             return None
         tables[order[axis]] = taps
-    return Step(image, tables, tuple(order))
+    return Resize(image, tables, tuple(order))
 
 
 def _repeats(view: View, small: Sequence[int], large: Sequence[int]) -> dict[int, Taps]:
@@ -143,13 +150,13 @@ def _repeats(view: View, small: Sequence[int], large: Sequence[int]) -> dict[int
     if view.merged != View.along([a for axis, n in pairs for a in (axis, (n, 0))]).merged:
         return {}
     return {
-        axis: Taps.from_slots(size, np.arange(size * n)[:, None] // n, np.ones((size * n, 1)))
+        axis: _picking(size, np.arange(size * n) // n)
         for axis, (size, n) in enumerate(zip(small, counts, strict=True))
         if n > 1
     }
 
 
-def _repeat(eqn: JaxprEqn, graph: Graph, constants: Constants) -> Step | None:
+def _repeat(eqn: JaxprEqn, graph: Graph, constants: Constants) -> Resize | None:
     image: Atom = eqn.outvars[0]
     shape = type_of(image).shape
     view: View | None = View.whole(shape)
@@ -158,30 +165,29 @@ def _repeat(eqn: JaxprEqn, graph: Graph, constants: Constants) -> Step | None:
             break
         image, view = move[0], view.then(move[1])
         if view and (tables := _repeats(view, type_of(image).shape, shape)):
-            return Step(image, tables, tuple(range(len(shape))))
+            return Resize(image, tables, tuple(range(len(shape))))
     return None
 
 
-def _repeat_gradient(eqn: JaxprEqn, graph: Graph, constants: Constants) -> Step | None:
+def _repeat_gradient(eqn: JaxprEqn, graph: Graph, constants: Constants) -> Resize | None:
     result = type_of(eqn.outvars[0])
     # JAX also sums over axes of size 1, and then puts them back.
-    while type_of(eqn.invars[0]).size == result.size:
+    while size_of(eqn.invars[0]) == result.size:
         if not (earlier := graph.producer(eqn.invars[0], "broadcast_in_dim", "reduce_sum")):
             return None
         eqn = earlier
     reshape = graph.producer(eqn.invars[0], "reshape")
     if kind(eqn) != "reduce_sum" or not reshape or reshape.params["dimensions"]:
         return None
-    image, shape = reshape.invars[0], type_of(eqn.invars[0]).shape
-    kept = [1 if axis in eqn.params["axes"] else size for axis, size in enumerate(shape)]
-    tables = _repeats(View(shape, View.whole(kept).strides), result.shape, type_of(image).shape)
+    image = reshape.invars[0]
+    tables = _repeats(views.of_reduction(eqn), result.shape, type_of(image).shape)
     # Longer sums are those of a norm or a global pool, which sweeps take with the work around them.
     if not tables or any(taps.out > _MAX_TAPS * taps.size for taps in tables.values()):
         return None
-    return Step(image, {a: taps.transposed for a, taps in tables.items()}, (*range(result.ndim),))
+    return Resize(image, {a: taps.transposed for a, taps in tables.items()}, (*range(result.ndim),))
 
 
-READERS: dict[str, Callable[[JaxprEqn, Graph, Constants], Step | None]] = {
+READERS: dict[str, Callable[[JaxprEqn, Graph, Constants], Resize | None]] = {
     "broadcast_in_dim": _repeat_gradient,
     "dot_general": _product,
     "gather": _gather,

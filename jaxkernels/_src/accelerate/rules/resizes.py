@@ -7,7 +7,7 @@ join into one kernel, and so do the gathers of one image that are weighed and ad
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from jaxkernels._src import arguments
 from jaxkernels._src.accelerate.rules import images, match, resize_steps, upsampled
 from jaxkernels._src.accelerate.rules.match import Context
-from jaxkernels._src.accelerate.rules.resize_steps import Step
+from jaxkernels._src.accelerate.rules.resize_steps import Resize
 from jaxkernels._src.expr import operations
 from jaxkernels._src.graph import building, views
 from jaxkernels._src.graph.building import Replacement
@@ -32,12 +32,6 @@ _SHORT_ROW = 8
 _LONG_COPY = 32
 
 
-class _Resize(NamedTuple):
-    step: Step
-    # The primitives that its tables were read from.
-    kinds: frozenset[str]
-
-
 def _are_equal(a: Taps, b: Taps) -> bool:
     return np.array_equal(a.index, b.index) and np.array_equal(a.weight, b.weight)
 
@@ -50,13 +44,13 @@ def _added(a: Taps, b: Taps, sign: int) -> Taps:
 class _Finder:
     def __init__(self, context: Context) -> None:
         self._graph, self._constants = context.graph, Constants(context.graph)
-        self.found: dict[Var, _Resize] = {}
+        self.found: dict[Var, Resize] = {}
         for eqn in self._graph.eqns:
             is_weight = eqn.outvars and context.is_weight(eqn.outvars[0])
             if not is_weight and (resize := self._read(eqn)):
                 self.found[eqn.outvars[0]] = resize
 
-    def _read(self, eqn: JaxprEqn) -> _Resize | None:
+    def _read(self, eqn: JaxprEqn) -> Resize | None:
         name = kind(eqn)
         if name in ("add", "sub"):
             return self._sum(eqn)
@@ -65,55 +59,47 @@ class _Finder:
         if name not in resize_steps.READERS or eqn.outvars[0] in self._constants:
             return None
         step = resize_steps.READERS[name](eqn, self._graph, self._constants)
-        return step and self._joined(step, name)
+        return step and self._joined(step._replace(kinds=frozenset([name])))
 
-    def _joined(self, step: Step, name: str) -> _Resize:
+    def _joined(self, step: Resize) -> Resize:
         """`step`, of the image before any transposes, and before other axes were resized."""
-
-        def after(earlier: Step) -> Step:
-            tables = {earlier.order[axis]: taps for axis, taps in step.tables.items()}
-            order = tuple(earlier.order[axis] for axis in step.order)
-            return Step(earlier.image, earlier.tables | tables, order)
-
         while transpose := self._graph.producer(step.image, "transpose"):
-            step = after(Step(transpose.invars[0], {}, transpose.params["permutation"]))
+            step = step.after(Resize(transpose.invars[0], {}, transpose.params["permutation"]))
         if earlier := self._of(step.image):
-            both = after(earlier.step)
-            is_apart = len(both.tables) == len(step.tables) + len(earlier.step.tables)
+            both = step.after(earlier)
+            is_apart = len(both.tables) == len(step.tables) + len(earlier.tables)
             is_alike = type_of(both.image).dtype == type_of(step.image).dtype
             if is_apart and is_alike and max(both.tables) - min(both.tables) < arguments.MAX_RANK:
-                return _Resize(both, earlier.kinds | {name})
-        return _Resize(step, frozenset([name]))
+                return both
+        return step
 
-    def _of(self, atom: Atom) -> _Resize | None:
+    def _of(self, atom: Atom) -> Resize | None:
         return self.found.get(atom) if isinstance(atom, Var) else None
 
-    def _gathered(self, atom: Atom) -> Step | None:
+    def _gathered(self, atom: Atom) -> Resize | None:
         resize, is_float = self._of(atom), str(getattr(atom.aval, "dtype", "")) in operations.FLOATS
-        return resize.step if resize and is_float and resize.kinds == {"gather"} else None
+        return resize if resize and is_float and resize.kinds == {"gather"} else None
 
-    def _weighed(self, image: Atom, factor: Atom) -> _Resize | None:
+    def _weighed(self, image: Atom, factor: Atom) -> Resize | None:
         """A gather times constants that differ along one of its indexed axes."""
         if not (step := self._gathered(image)) or factor not in self._constants:
             return None
         shape = type_of(image).shape
-        view = views.broadcast(type_of(factor).shape, shape)
-        source, view = self._graph.source(factor, view)
-        shaped = view.reshaped(shape) if type_of(factor).size <= type_of(image).size else None
+        if np.broadcast_shapes(type_of(factor).shape, shape) != shape:
+            return None
+        source, view = self._graph.source(factor, views.broadcast(type_of(factor).shape, shape))
+        shaped = view.reshaped(shape)
         axes = [axis for axis, stride in enumerate(shaped.strides) if stride] if shaped else []
         if len(axes) != 1 or not shaped or not (taps := step.tables.get(step.order[axes[0]])):
             return None
         places = shaped.transposed(axes).at(np.arange(taps.out))
         weight = taps.weight * self._constants[source].reshape(-1, 1)[places].astype(float)
-        if (
-            not np.isfinite(weight).all()
-            or np.broadcast_shapes(type_of(factor).shape, shape) != shape
-        ):
+        if not np.isfinite(weight).all():
             return None
         tables = step.tables | {step.order[axes[0]]: Taps.from_slots(taps.size, taps.index, weight)}
-        return _Resize(step._replace(tables=tables), frozenset(["gather"]))
+        return step._replace(tables=tables)
 
-    def _sum(self, eqn: JaxprEqn) -> _Resize | None:
+    def _sum(self, eqn: JaxprEqn) -> Resize | None:
         """Of two gathers from one image, which differ along one axis."""
         a, b = map(self._gathered, eqn.invars)
         if not (a and b) or a.image is not b.image or a.order != b.order:
@@ -125,22 +111,20 @@ class _Finder:
         if len(axes) != 1:
             return None
         taps = _added(a.tables[axes[0]], b.tables[axes[0]], 1 if kind(eqn) == "add" else -1)
-        return _Resize(a._replace(tables=a.tables | {axes[0]: taps}), frozenset(["gather"]))
+        return a._replace(tables=a.tables | {axes[0]: taps})
 
 
-def _refusal(eqn: JaxprEqn, resize: _Resize, context: Context) -> str | None:
-    (image, tables, _), (result,) = resize.step, eqn.outvars
-    x, y = type_of(image), type_of(result)
+def _refusal(eqn: JaxprEqn, resize: Resize, context: Context) -> str | None:
+    tables, (result,) = resize.tables, eqn.outvars
+    x, y = type_of(resize.image), type_of(result)
     if resize.kinds <= {"broadcast_in_dim", "reduce_sum", "reshape"}:
         is_joined = {*map(kind, context.graph.users(result))} == {"concatenate"}
         # Along one axis, it is more often the heads of attention or the groups of a norm.
         if len(tables) == 1 or (is_joined and kind(eqn) == "reshape"):
             return "a sweep takes it without a pass of its own"
     is_copy = all(taps.only_selects for taps in tables.values()) and x.dtype == y.dtype
-    if not (
-        {str(x.dtype), str(y.dtype)} <= {*operations.FLOATS}
-        or (is_copy and x.dtype in limits.BYTES)
-    ):
+    are_floats = {str(x.dtype), str(y.dtype)} <= {*operations.FLOATS}
+    if not (are_floats or (is_copy and x.dtype in limits.BYTES)):
         return f"the kernels do not resize {x.dtype} to {y.dtype}"
     if max(tables) - min(tables) >= arguments.MAX_RANK or not x.size:
         return f"the kernels take 1 to {arguments.MAX_RANK} neighbouring axes"
@@ -166,17 +150,17 @@ def _resized(context: Context, dtype: Any, tables: Mapping[int, Taps], x: jax.Ar
 def taken(context: Context) -> Jaxpr:
     """The program with its resizes on kernels. Those refused keep their products or gathers."""
     graph = context.graph
-    steps = {
-        result: resize.step
+    resizes = {
+        result: resize
         for result, resize in _Finder(context).found.items()
         if (eqn := graph.producer(result)) and not _refusal(eqn, resize, context)
     }
 
     def rule(_: Any, eqn: JaxprEqn) -> Replacement | None:
-        if not (step := steps.get(eqn.outvars[0]) if eqn.outvars else None):
+        if not (resize := resizes.get(eqn.outvars[0]) if eqn.outvars else None):
             in_float32 = functools.partial(_resized, context, np.dtype(np.float32))
-            return upsampled.commuted(graph, eqn, steps, in_float32)
-        run = functools.partial(_resized, context, type_of(eqn.outvars[0]).dtype, step.tables)
-        return Replacement(lambda x: lax.transpose(run(x), step.order), [step.image])
+            return upsampled.commuted(graph, eqn, resizes, in_float32)
+        run = functools.partial(_resized, context, type_of(eqn.outvars[0]).dtype, resize.tables)
+        return Replacement(lambda x: lax.transpose(run(x), resize.order), [resize.image])
 
-    return building.rewritten(graph.jaxpr, rule) if steps else graph.jaxpr
+    return building.rewritten(graph.jaxpr, rule) if resizes else graph.jaxpr

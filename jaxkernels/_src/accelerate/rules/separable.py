@@ -1,15 +1,12 @@
 """Joins a depthwise convolution with the 1x1 layers before and after it."""
 
-import functools
 from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxkernels._src.expr import layer
 from jaxkernels._src.graph import building
-from jaxkernels._src.graph.building import Replacement
 from jaxkernels._src.graph.indexed import Graph
-from jaxkernels._src.native import primitive
 from jaxkernels._src.ops.conv import layers
 
 
@@ -31,18 +28,12 @@ def joined(jaxpr: Jaxpr) -> Jaxpr:
     for eqn in reversed(jaxpr.eqns):
         if id(eqn) in taken or not (middle := _feeding(graph, eqn)):
             continue
-        options: Any = (
-            (_feeding(graph, middle), middle, eqn),
-            (None, middle, eqn),
-            (middle, eqn, None),
-        )
-        for parts in options:
+        first = _feeding(graph, middle)
+        for parts in ((first, middle, eqn), (None, middle, eqn), (middle, eqn, None)):
             if (block := layers.Separable(tuple(map(layer.of, parts)))).plan:
-                first, *others = filter(None, parts)
-                arguments = [*first.invars, *(atom for part in others for atom in part.invars[1:])]
-                changes.append(
-                    (eqn, Replacement(functools.partial(primitive.run, block), arguments))
-                )
+                head, *others = filter(None, parts)
+                arguments = [*head.invars, *(atom for part in others for atom in part.invars[1:])]
+                changes.append((eqn, building.calling(block, arguments)))
                 taken.update(map(id, parts))
                 break
     return building.replaced(graph, changes)

@@ -14,9 +14,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxkernels._src.accelerate.rules.resize_steps import Step
+from jaxkernels._src.accelerate.rules.resize_steps import Resize
 from jaxkernels._src.graph.building import Replacement
-from jaxkernels._src.graph.equations import Atom, kind, type_of
+from jaxkernels._src.graph.equations import Atom, kind, size_of, type_of
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.taps.table import Taps
 
@@ -49,26 +49,23 @@ def _axes(eqn: JaxprEqn) -> _Axes | None:
     return _Axes(lhs[1], rhs[1], places) if is_plain else None
 
 
-def _private_resize(graph: Graph, atom: Atom, resizes: Mapping[Var, Step]) -> Step | None:
+def _private_resize(graph: Graph, atom: Atom, resizes: Mapping[Var, Resize]) -> Resize | None:
     """The resize that gives `atom`, through any transposes, if nothing else reads it."""
     if not (isinstance(atom, Var) and graph.only_user(atom)):
         return None
     if not (transpose := graph.producer(atom, "transpose")):
         return resizes.get(atom)
-    step, order = (
-        _private_resize(graph, transpose.invars[0], resizes),
-        transpose.params["permutation"],
-    )
-    return step and step._replace(order=tuple(step.order[axis] for axis in order))
+    earlier = _private_resize(graph, transpose.invars[0], resizes)
+    return earlier and Resize(atom, {}, transpose.params["permutation"]).after(earlier)
 
 
 def commuted(
     graph: Graph,
     eqn: JaxprEqn,
-    resizes: Mapping[Var, Step],
-    resize: Callable[[Mapping[int, Taps], jax.Array], jax.Array],
+    resizes: Mapping[Var, Resize],
+    resized: Callable[[Mapping[int, Taps], jax.Array], jax.Array],
 ) -> Replacement | None:
-    """`resizes` are those that kernels take, and `resize` runs one."""
+    """`resizes` are those that kernels take, and `resized` runs one."""
     if kind(eqn) not in ("conv_general_dilated", "dot_general") or not (axes := _axes(eqn)):
         return None
     (x, weight), parts = eqn.invars, eqn.invars[:1]
@@ -76,37 +73,39 @@ def commuted(
         parts = joined.invars
     inputs = type_of(x).shape[axes.image]
 
-    def moved(part: Atom) -> Step | None:
-        step = _private_resize(graph, part, resizes)
-        if not step or step.order[axes.image] in step.tables or not graph.only_user(x):
+    def tables_in_result(resize: Resize) -> dict[int, Taps]:
+        return {axes.in_result[resize.order.index(a)]: taps for a, taps in resize.tables.items()}
+
+    def moved(part: Atom) -> Resize | None:
+        resize = _private_resize(graph, part, resizes)
+        if not resize or resize.order[axes.image] in resize.tables or not graph.only_user(x):
             return None
         # In a narrower type, the sums would be rounded once more for each part.
-        if {type_of(a).dtype for a in (step.image, x, weight, *eqn.outvars)} != {np.dtype("f4")}:
+        if {type_of(a).dtype for a in (resize.image, x, weight, *eqn.outvars)} != {np.dtype("f4")}:
             return None
-        places = [axes.in_result[step.order.index(axis)] for axis in step.tables]
-        if max(places) - min(places) != max(step.tables) - min(step.tables):
+        places = tables_in_result(resize)
+        if max(places) - min(places) != max(resize.tables) - min(resize.tables):
             return None
-        own, outputs = type_of(part).shape[axes.image], type_of(weight).size // inputs
-        saved = own * outputs * (1 - math.prod(t.size / t.out for t in step.tables.values()))
-        return step if saved > _RESIZE_COST * max(outputs * (1 + bool(joined)) - own, 0) else None
+        own, outputs = type_of(part).shape[axes.image], size_of(weight) // inputs
+        saved = own * outputs * (1 - math.prod(t.size / t.out for t in resize.tables.values()))
+        return resize if saved > _RESIZE_COST * max(outputs * (1 + bool(joined)) - own, 0) else None
 
-    if not any(steps := [*map(moved, parts)]):
+    if not any(found := [*map(moved, parts)]):
         return None
 
     def run(weight: jax.Array, *images: jax.Array) -> Any:
         sizes = [type_of(part).shape[axes.image] for part in parts]
         weights = lax.split(weight, sizes, axes.weight)
         terms = []
-        for step, image, own in zip(steps, images, weights, strict=True):
-            if step:
-                sums = eqn.primitive.bind(lax.transpose(image, step.order), own, **eqn.params)
-                tables = {axes.in_result[step.order.index(a)]: t for a, t in step.tables.items()}
-                terms.append(resize(tables, sums))
-        if kept := [i for i, step in enumerate(steps) if not step]:
+        for resize, image, own in zip(found, images, weights, strict=True):
+            if resize:
+                sums = eqn.primitive.bind(lax.transpose(image, resize.order), own, **eqn.params)
+                terms.append(resized(tables_in_result(resize), sums))
+        if kept := [i for i, resize in enumerate(found) if not resize]:
             image = jnp.concatenate([images[i] for i in kept], axes.image)
             own = jnp.concatenate([weights[i] for i in kept], axes.weight)
             terms.append(eqn.primitive.bind(image, own, **eqn.params))
         return sum(terms[1:], terms[0])
 
-    images = [step.image if step else part for step, part in zip(steps, parts, strict=True)]
+    images = [resize.image if resize else part for resize, part in zip(found, parts, strict=True)]
     return Replacement(run, [weight, *images])
