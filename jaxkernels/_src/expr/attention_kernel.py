@@ -8,13 +8,13 @@ expression is the program's own: nothing here knows what a softmax or a mask is.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
 from jaxkernels._src.expr.expression import COLUMN_PRODUCT, PRODUCTS, ROW_PRODUCT, Operand, Step
-from jaxkernels._src.expr.rows import RowBlock
+from jaxkernels._src.expr.rows import RowBlock, Store, into, moved_down
 from jaxkernels._src.expr.sweep_kernel import ELEMENTS, ROWS, Sweep
 from jaxkernels._src.native import copies, kernel, target
 from jaxkernels._src.native.control import ceil_div, even_size, loop, when
@@ -29,8 +29,6 @@ _BLOCK_VALUES, _LEAST_ROWS, _MOST_ROWS = 96 << 10, 24, 96
 # The words of a panel that stay close at hand while a block's rows pass.
 _PANEL_WORDS = 8 << 10
 _TASK_SCORES = 1 << 13
-
-_Store = Callable[[Index, Index, Value], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,9 +51,10 @@ class Attention(Sweep):
         (images, pixels, columns), found = self.shape, []
         for output, i in zip(self.outputs, self.expression.results, strict=True):
             step = self.expression.steps[i]
-            size = {ELEMENTS: pixels * columns, ROWS: pixels}.get(output) or step.detail * (
-                pixels if step.operation == ROW_PRODUCT else columns
-            )
+            if output in (ELEMENTS, ROWS):
+                size = pixels * columns if output == ELEMENTS else pixels
+            else:
+                size = step.detail * (pixels if step.operation == ROW_PRODUCT else columns)
             found.append(Shape((images * size,), jnp.dtype(step.dtype)))
         return found
 
@@ -87,19 +86,17 @@ class _Product:
     def __init__(self, dot: instructions.Dot, rows: int, depth: int, columns: int) -> None:
         self.dot, self._rows, self._depth = dot, rows, depth
         tile = tiles.for_matrices(kernel.target(), rows, dot.words(depth), columns, dot)
-        self._tile, self._words = (
-            tile,
-            min(even_size(tile.inputs, _PANEL_WORDS // tile.width, 4), tile.inputs),
-        )
-        self.panels = kernel.private(tile.panels, tile.inputs, tile.width)
+        self._tile = tile
+        self._words = min(even_size(tile.inputs, _PANEL_WORDS // tile.width, 4), tile.inputs)
+        self._panels = kernel.private(tile.panels, tile.inputs, tile.width)
 
     def pack(self, right: Matrix) -> None:
         for panel in loop(self._tile.panels):
             own = right.starting(self._tile.place(panel)[1], 0)
-            matrices.copy(self.panels[panel].transpose(1, 0), own, self._depth, self.dot.weights)
+            matrices.copy(self._panels[panel].transpose(1, 0), own, self._depth, self.dot.weights)
 
     def multiply(
-        self, left: Ref, store: _Store, is_first: Value | bool = True, is_last: Value | bool = True
+        self, left: Ref, store: Store, is_first: Value | bool = True, is_last: Value | bool = True
     ) -> None:
         """`left` is in words. Sums go on from the previous call, unless this one `is_first`."""
         tile, is_chunked = self._tile, self._words < self._tile.inputs
@@ -110,7 +107,7 @@ class _Product:
             starts = index(k).equals(0) & is_first if is_chunked else is_first
             ends = index(k + words).equals(tile.inputs) & is_last if is_chunked else is_last
             for panel, own, skipped in blocks.panels(tile, 0, tile.panels):
-                column, weights = tile.place(panel)[1] + skipped, self.panels[panel, k:, skipped:]
+                column, weights = tile.place(panel)[1] + skipped, self._panels[panel, k:, skipped:]
                 rows = blocks.Rows.of(left[:, k:])
                 for number, row, sums in blocks.multiply(own, rows, self._rows, weights, words):
                     for totals in sums.carry(partial[panel, number], starts, ends):
@@ -128,7 +125,7 @@ class _Task:
         self._steps = steps = expression.steps
         self._products: dict[int, _Product] = {}
         # The block's scores, and its steps that are multiplied, in each type that a product takes.
-        self._matrices: dict[int, Ref] = {}
+        self._scores: dict[int, Ref] = {}
         self._factors: dict[tuple[int, str], Ref] = {}
         for i, step in enumerate(steps):
             if step.operation not in PRODUCTS:
@@ -141,9 +138,7 @@ class _Task:
             }
             self._products[i] = _Product(dot, *sizes[step.operation])
             if step.operation == "dot_general":
-                self._matrices[i] = kernel.private(
-                    height, columns, dtype=step.dtype, staggered=True
-                )
+                self._scores[i] = kernel.private(height, columns, dtype=step.dtype, staggered=True)
             elif (step.inputs[0], dot.inputs) not in self._factors:
                 padded = dot.words(columns) * dot.depth
                 factor = kernel.private(height, padded, dtype=dot.inputs, staggered=True)
@@ -161,77 +156,55 @@ class _Task:
         number = self._steps[step.inputs[side]].detail
         return self._arrays[number], self._whole.expression.operands[number]
 
-    def _rows_of(self, step: Step, side: int, first: Index, along_inner: bool) -> Matrix:
+    def _copy_rows(self, words: Ref, step: Step, side: int, first: Index, dtype: str) -> None:
+        """Fills `words` with the rows of one side of a product, from `first` on."""
         array, operand = self._operand(step, side)
-        return Matrix(lambda i: array.shift(operand.rows.at(first + i)), along_inner)
+        rows = Matrix(lambda i: operand.row(array, first + i), True)
+        matrices.copy(words, rows, step.detail, dtype)
 
     def start_image(self, image: Index) -> None:
         _, pixels, columns = self._whole.shape
         for i, product in self._products.items():
             if (step := self._steps[i]).operation != COLUMN_PRODUCT:
                 array, operand = self._operand(step, 1)
-                right = array.shift(operand.rows.at(image * pixels))
+                right = operand.row(array, image * pixels)
                 right = right.view([columns, step.detail], [operand.stride, operand.inner])
-                product.pack(
-                    Matrix.of(right.transpose(1, 0) if step.operation == ROW_PRODUCT else right)
-                )
+                is_turned = step.operation == ROW_PRODUCT
+                product.pack(Matrix.of(right.transpose(1, 0) if is_turned else right))
 
     def run(self, image: Index, part: Index, parts: int) -> None:
         (_, pixels, columns), height = self._whole.shape, self._height
         # The last block moves back to end at the edge.
         top = minimum(part * height, pixels - height)
         first, repeated = image * pixels + top, part * height - top
-        for i, scores in self._matrices.items():
+        for i, scores in self._scores.items():
             step, product = self._steps[i], self._products[i]
             left = kernel.private(height, product.dot.words(step.detail))
-            matrices.copy(
-                left, self._rows_of(step, 0, first, True), step.detail, product.dot.inputs
-            )
-            product.multiply(left, functools.partial(_store, scores))
+            self._copy_rows(left, step, 0, first, product.dot.inputs)
+            product.multiply(left, into(scores.__getitem__))
         self._evaluate(first)
-        results = zip(
-            self._whole.expression.results, self._whole.outputs, self._results, strict=True
-        )
-        products: list[Any] = [own for own in results if own[0] in self._products]
-        for i, place, result in products:
-            if (step := self._steps[i]).operation == ROW_PRODUCT:
+        for i, place, result in self._results_of(ROW_PRODUCT):
+            store = moved_down(into(functools.partial(place.row, result)), first)
+            self._products[i].multiply(matrices.as_words(self._factor(i)), store)
+        # These come last, since they clear rows of their factors.
+        for i, place, result in self._results_of(COLUMN_PRODUCT):
+            shape = columns, self._steps[i].detail
+            matrix = place.row(result, image).view(shape, [place.stride, 1])
+            ends = (index(part).equals(0), index(part).equals(parts - 1)) if parts > 1 else ()
+            left = self._transposed(i, first, repeated if pixels % height else 0)
+            self._products[i].multiply(left, into(matrix.__getitem__), *ends)
 
-                def store(
-                    row: Index, column: Index, value: Value, at: Any = (result, place)
-                ) -> None:
-                    at[0].shift(at[1].rows.at(first + row)).shift(column).store(value)
-
-                self._products[i].multiply(matrices.as_words(self._factor(i)), store)
-        for i, place, result in products:
-            if (step := self._steps[i]).operation == COLUMN_PRODUCT:
-                matrix = result.shift(place.rows.at(image)).view(
-                    [columns, step.detail], [place.stride, 1]
-                )
-                ends = (index(part).equals(0), index(part).equals(parts - 1)) if parts > 1 else ()
-                left = self._transposed(i, first, repeated if pixels % height else 0)
-                self._products[i].multiply(left, functools.partial(_store, matrix), *ends)
+    def _results_of(self, operation: str) -> list[tuple[int, Any, Ref]]:
+        """The step, the output and the array of each such product."""
+        every = zip(self._whole.expression.results, self._whole.outputs, self._results, strict=True)
+        return [own for own in every if self._steps[own[0]].operation == operation]
 
     def _evaluate(self, first: Index) -> None:
-        block, columns, count = self._block, self._whole.shape[2], len(self._own)
+        images, pixels, _ = self._whole.shape
+        stored = [self._results[n].reshape(images * pixels, -1)[first:] for n in self._own]
+        stores = [into(matrix.__getitem__) for matrix in (*stored, *self._factors.values())]
         per_row = [i for i, n in enumerate(self._own) if self._whole.outputs[n] == ROWS]
-        for start in loop(0, self._height, block.height):
-
-            def emit(i: int, row: Index, column: Index, value: Value, start: Index = start) -> None:
-                if i < count:
-                    self._results[self._own[i]].reshape(-1, columns)[
-                        first + start + row, column
-                    ].store(value)
-                else:
-                    [*self._factors.values()][i - count][start + row, column].store(value)
-
-            rows = minimum(self._height - start, block.height)
-            given = {i: scores[start:] for i, scores in self._matrices.items()}
-            block.run(first + start, rows, emit, per_row, given)
-            for row in loop(rows) if per_row else ():
-                for i in per_row:
-                    self._results[self._own[i]][first + start + row].store(
-                        block.value_of_row(i, row)
-                    )
+        self._block.run(first, self._height, stores, per_row, self._scores)
 
     def _transposed(self, i: int, first: Index, repeated: Index) -> Ref:
         """Packs the rows that a column product takes, and returns its left side in words.
@@ -241,9 +214,7 @@ class _Task:
         step, product, columns = self._steps[i], self._products[i], self._whole.shape[2]
         factor, dot = self._factor(i), product.dot
         rows = kernel.private(self._height, dot.words(step.detail) * dot.depth, dtype=dot.weights)
-        matrices.copy(
-            matrices.as_words(rows), self._rows_of(step, 1, first, True), step.detail, dot.weights
-        )
+        self._copy_rows(matrices.as_words(rows), step, 1, first, dot.weights)
         for row in loop(repeated):
             copies.clear(rows[row])
             copies.clear(factor[row])
@@ -253,7 +224,3 @@ class _Task:
         words = kernel.private(dot.words(self._height), columns, staggered=True).transpose(1, 0)
         matrices.copy(words, Matrix(factor.__getitem__, False), self._height, dot.inputs)
         return words
-
-
-def _store(matrix: Ref, row: Index, column: Index, value: Value) -> None:
-    matrix[row].shift(column).store(value)

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jaxkernels._src.graph.views import View
+from jaxkernels._src.native.refs import Ref
+from jaxkernels._src.native.values import Index
 
 # Each gives one value for a row, from all its columns.
 REDUCTIONS = ("reduce_max", "reduce_min", "reduce_sum")
@@ -46,6 +48,9 @@ class Operand(NamedTuple):
     @property
     def is_same_for_all_rows(self) -> bool:
         return not any(self.rows.strides)
+
+    def row(self, array: Ref, number: Index) -> Ref:
+        return array.shift(self.rows.at(number))
 
     @classmethod
     def whole(cls, rows: int, columns: int) -> "Operand":

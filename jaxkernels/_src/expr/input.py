@@ -2,13 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from jaxkernels._src.expr import rows
 from jaxkernels._src.expr.expression import Expression
-from jaxkernels._src.native.control import loop
 from jaxkernels._src.native.refs import Ref
-from jaxkernels._src.native.values import Index, Value, minimum
+from jaxkernels._src.native.values import Index
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,13 +28,4 @@ class Input:
         """
         assert self.expression
         block = rows.RowBlock(self.expression, self.arrays, columns)
-
-        def stage(first: Index, count: Index, destination: Callable[[Index], Ref]) -> None:
-            for start in loop(0, count, block.height):
-
-                def store(_: int, row: Index, column: Index, value: Value, at: Any = start) -> None:
-                    destination(at + row).shift(column).store(value)
-
-                block.run(first + start, minimum(count - start, block.height), store)
-
-        return stage
+        return lambda first, count, destination: block.run(first, count, [rows.into(destination)])

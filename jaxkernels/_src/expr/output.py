@@ -52,9 +52,8 @@ class Output:
     def _is_tensor(self, number: int) -> bool:
         operand, size = self.expression.operands[number], self.operands[number].size
         whole = Operand.whole(operand.rows.size, size // operand.rows.size)
-        return (
-            not operand.is_same_for_all_rows and operand == whole and size == self.results[0].size
-        )
+        is_whole = operand == whole and size == self.results[0].size
+        return is_whole and not operand.is_same_for_all_rows
 
     @property
     def places(self) -> Ref:
@@ -112,7 +111,7 @@ class Output:
                 element = vector.place.base.cast("ptrtoint", ir.I64) + vector.place.displacement
                 row = element // (self.results[0].size // operand.rows.size)
             if (key := (number, str(row), str(vector.channel))) not in loaded:
-                ref = ref.shift(operand.rows.at(row)).shift(vector.channel if operand.stride else 0)
+                ref = operand.row(ref, row).shift(vector.channel if operand.stride else 0)
                 is_wide = operand.stride and not one_channel
                 loaded[key] = rows.load(ref, lanes if is_wide else 1).broadcast(lanes)
             return loaded[key]

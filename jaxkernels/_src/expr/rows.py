@@ -4,6 +4,7 @@ A reduction ends a pass over the block, whose rows then still lie in the cache f
 What has one value for each row is computed between the passes, for all rows in one vector.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -26,14 +27,22 @@ _PART = 32
 # What takes more steps than this is kept for a later pass, and not computed again.
 _CHEAP_STEPS = 3
 
-# Takes the number of a result, a row of the block, a column, and the values from that column on.
-Emit = Callable[[int, Index, Index, Value], None]
+# Takes a row, a column, and the values from that column on.
+Store = Callable[[Index, Index, Value], None]
 
 
 def load(ref: Ref, width: int) -> Value:
     """As a step's value, in which even a single integer has 32 bits."""
     value = ref.load(width)
     return value.cast("trunc", I32) if value.element == I64 else value
+
+
+def into(place_of_row: Callable[[Index], Ref]) -> Store:
+    return lambda row, column, value: place_of_row(row).shift(column).store(value)
+
+
+def moved_down(store: Store, first: Index) -> Store:
+    return lambda row, column, value: store(first + row, column, value)
 
 
 def _is_costly(steps: Sequence[expression.Step], numbers: Sequence[int]) -> bool:
@@ -64,41 +73,53 @@ class RowBlock:
             self._depths.append(deepest + (step.operation in REDUCTIONS))
         per_row = [i for i, step in enumerate(steps) if step.inputs and whole.is_per_row[i]]
         in_cache = max(_BLOCK_ELEMENTS // columns, 1) if per_row else lanes
-        self.height = min(lanes, 1 << in_cache.bit_length() - 1)
-        self._per_row = {i: kernel.private(self.height, dtype=self._in_scratch(i)) for i in per_row}
+        self._height = min(lanes, 1 << in_cache.bit_length() - 1)
+        self._per_row = {
+            i: kernel.private(self._height, dtype=self._in_scratch(i)) for i in per_row
+        }
 
     def _in_scratch(self, i: int) -> str:
         dtype = self._whole.steps[i].dtype
         return "float32" if dtype in operations.FLOATS else dtype
 
-    def value_of_row(self, result: int, row: Index) -> Value:
-        """After `run`, that of a result which has one value for each row."""
-        return load(self._per_row[self._whole.results[result]][row], 1)
-
     def run(
         self,
         first: Index,
         count: Index,
-        emit: Emit,
+        stores: Sequence[Store],
         per_row: Sequence[int] = (),
         given: Mapping[int, Ref] | None = None,
     ) -> None:
-        """Emits all results but those numbered in `per_row`, for up to `height` rows.
+        """Computes `count` rows from `first` on. The stores of the results count them from 0.
 
-        The `given` steps are read from those matrices, and not computed.
+        The results numbered in `per_row` have one column. The `given` steps are read from those
+        matrices, and not computed.
         """
+        for start in loop(0, count, self._height):
+            height = minimum(count - start, self._height)
+            moved = (moved_down(store, start) for store in stores)
+            results = [*zip(self._whole.results, moved, strict=True)]
+            wide = [result for n, result in enumerate(results) if n not in per_row]
+            kept = {i: matrix[start:] for i, matrix in (given or {}).items()}
+            self._block(first + start, height, wide, kept)
+            for row in loop(height) if per_row else ():
+                for i, store in (results[n] for n in per_row):
+                    store(row, 0, load(self._per_row[i][row], 1))
+
+    def _block(
+        self, first: Index, count: Index, results: Sequence[tuple[int, Store]], kept: dict[int, Ref]
+    ) -> None:
+        """`kept` has the steps that lie in scratch, and gains those that later passes read."""
         steps, depths = self._whole.steps, self._depths
-        results = {n: i for n, i in enumerate(self._whole.results) if n not in per_row}
         passes = range(max(depths) + 1)
         reductions = [
             [i for i in self._per_row if steps[i].operation in REDUCTIONS and depths[i] == p + 1]
             for p in passes
         ]
         wanted = [
-            [*(steps[i].inputs[0] for i in own), *(i for i in results.values() if depths[i] == p)]
+            [*(steps[i].inputs[0] for i in own), *(i for i, _ in results if depths[i] == p)]
             for p, own in enumerate(reductions)
         ]
-        kept = dict(given or {})
         for i, step in enumerate(steps):
             if step.operation == "operand" and (view := self._whole.operands[step.detail].spread):
                 kept[i] = self._scratch(i)
@@ -108,12 +129,12 @@ class RowBlock:
             self._between_passes(first, count, p)
             if wanted[p]:
                 keeps = {i: self._scratch(i) for i in self._worth_keeping(p, wanted, kept)}
-                own = {n: i for n, i in results.items() if depths[i] == p}
-                self._pass(first, count, reductions[p], own, emit, kept, keeps)
+                own = [(i, store) for i, store in results if depths[i] == p]
+                self._pass(first, count, reductions[p], own, kept, keeps)
                 kept |= keeps
 
     def _scratch(self, i: int) -> Ref:
-        return kernel.private(self.height, self._columns, dtype=self._in_scratch(i))
+        return kernel.private(self._height, self._columns, dtype=self._in_scratch(i))
 
     def _worth_keeping(
         self, p: int, wanted: Sequence[Sequence[int]], kept: Mapping[int, object]
@@ -131,21 +152,18 @@ class RowBlock:
                 yield i
 
     def _row(self, number: int, row: Index) -> Ref:
-        return self._arrays[number].shift(self._whole.operands[number].rows.at(row))
+        return self._whole.operands[number].row(self._arrays[number], row)
 
     def _between_passes(self, first: Index, count: Index, p: int) -> None:
-        steps, height = self._whole.steps, self.height
-        own = [
-            i
-            for i in self._per_row
-            if self._depths[i] == p and steps[i].operation not in REDUCTIONS
-        ]
+        steps, height = self._whole.steps, self._height
+        computed = (i for i in self._per_row if steps[i].operation not in REDUCTIONS)
+        own = [i for i in computed if self._depths[i] == p]
 
         def given(i: int) -> Value | None:
+            if i in self._per_row and i not in own:
+                return load(self._per_row[i], height)
             if steps[i].operation != "operand":
-                return (
-                    load(self._per_row[i], height) if i in self._per_row and i not in own else None
-                )
+                return None
             if self._whole.operands[steps[i].detail].is_same_for_all_rows:
                 return load(self._row(steps[i].detail, 0), 1).broadcast(height)
             rows = (first + minimum(row, count - 1) for row in range(height))
@@ -163,8 +181,7 @@ class RowBlock:
         first: Index,
         count: Index,
         reductions: Sequence[int],
-        results: Mapping[int, int],
-        emit: Emit,
+        results: Sequence[tuple[int, Store]],
         kept: Mapping[int, Ref],
         keeps: Mapping[int, Ref],
     ) -> None:
@@ -172,41 +189,30 @@ class RowBlock:
         # Several vectors at once, so that none waits for its previous instruction.
         width = kernel.target().lanes * kernel.target().registers // 8
         reducers = [operations.REDUCERS[steps[i].operation] for i in reductions]
-        by_lane = kernel.private(len(reductions), self.height, lanes)
+        by_lane = kernel.private(len(reductions), self._height, lanes)
         for row in loop(count):
             rows = [self._row(number, first + row) for number in range(len(self._arrays))]
             totals = [_Total(*reducer, min(width, self._columns)) for reducer in reducers]
             for segment, column, size in self._vectors(width, totals):
-
-                def given(
-                    i: int, at: tuple[Index, Index, int] = (row, column, size)
-                ) -> Value | None:
-                    return self._load(i, rows, kept, *at)  # noqa: B023
-
+                given = functools.partial(self._load, rows, kept, (row, column), size)
                 evaluation = Evaluation(steps, size, given, segment)
                 for total, i in zip(totals, reductions, strict=True):
                     total.include(evaluation.value(steps[i].inputs[0]))
                 for i, scratch in keeps.items():
                     scratch[row].shift(column).store(evaluation.value(i))
-                for n, i in results.items():
-                    emit(n, row, column, evaluation.value(i))
+                for i, store in results:
+                    store(row, column, evaluation.value(i))
             for n, total in enumerate(totals):
                 by_lane[n, row].store(total.by_lane(lanes))
         for n, (i, reducer) in enumerate(zip(reductions, reducers, strict=True)):
-            vectors = [by_lane[n, row].load(lanes) for row in range(self.height)]
+            vectors = [by_lane[n, row].load(lanes) for row in range(self._height)]
             whole = values.totals(vectors, *reducer)
             self._per_row[i].store(refs.rounded(whole, jnp.dtype(steps[i].dtype)))
 
     def _load(
-        self,
-        i: int,
-        rows: Sequence[Ref],
-        kept: Mapping[int, Ref],
-        row: Index,
-        column: Index,
-        size: int,
+        self, rows: Sequence[Ref], kept: Mapping[int, Ref], at: Sequence[Index], size: int, i: int
     ) -> Value | None:
-        step = self._whole.steps[i]
+        step, (row, column) = self._whole.steps[i], at
         if i in kept:
             return load(kept[i][row].shift(column), size)
         if i in self._per_row:
@@ -248,9 +254,8 @@ class _Total:
         total = self._part.value
         if self._has_parts:
             total = self._join(total, self._all.value)
-        parts = [
-            total[i : i + lanes].padded(lanes, self._neutral) for i in range(0, total.width, lanes)
-        ]
+        starts = range(0, total.width, lanes)
+        parts = [total[i : i + lanes].padded(lanes, self._neutral) for i in starts]
         while len(parts) > 1:
             parts = [*parts[2:], self._join(*parts[:2])]
         return parts[0]

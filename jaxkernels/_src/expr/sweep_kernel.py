@@ -12,9 +12,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxkernels._src.expr import operations
+from jaxkernels._src.expr import operations, rows
 from jaxkernels._src.expr.expression import Expression
-from jaxkernels._src.expr.rows import RowBlock
 from jaxkernels._src.native import copies, kernel, values
 from jaxkernels._src.native.control import Variable, ceil_div, loop, overlapping, pieces, when
 from jaxkernels._src.native.ir import F32
@@ -45,10 +44,9 @@ class Sweep:
     def results(self, *arrays: Shape) -> list[Shape]:
         images, _, columns = self.shape
         shapes = {ELEMENTS: self.shape, ROWS: self.shape[:2]}
+        reduced = Shape((images, columns), jnp.float32)
         return [
-            Shape(shapes[output], jnp.dtype(dtype))
-            if output in shapes
-            else Shape((images, columns), jnp.float32)
+            Shape(shapes[output], jnp.dtype(dtype)) if output in shapes else reduced
             for output, dtype in zip(self.outputs, self.expression.dtypes, strict=True)
         ]
 
@@ -65,7 +63,7 @@ class Sweep:
         parts = ceil_div(pixels, size)
         partial = {n: kernel.shared(images, parts, columns) for n in reduced}
         for first, last in kernel.parallel_ranges(images * parts, 1):
-            block = RowBlock(self.expression, arrays, columns)
+            block = rows.RowBlock(self.expression, arrays, columns)
             recent = {n: kernel.private(columns) for n in reduced}
             for task in loop(first, last):
                 image, part = unravel(task, [images, parts])
@@ -75,24 +73,18 @@ class Sweep:
                 for start in loop(part * size, stop, _PIXELS):
                     for n, name in reduced.items():
                         _reset(name, recent[n])
-                    end = minimum(start + _PIXELS, stop)
-                    for pixel in loop(start, end, block.height):
-
-                        def emit(n: int, row: Index, column: Index, value: Value) -> None:
-                            if n in reduced:
-                                _include(reduced[n], recent[n][column], value)  # noqa: B023
-                            else:
-                                results[n][image, pixel + row, column].store(value)  # noqa: B023
-
-                        count = minimum(end - pixel, block.height)
-                        block.run(image * pixels + pixel, count, emit, per_row)
-                        for row in loop(count) if per_row else ():
-                            for n in per_row:
-                                results[n][image, pixel + row].store(block.value_of_row(n, row))
+                    stores = [
+                        _including(reduced[n], recent[n])
+                        if n in reduced
+                        else rows.into(result[image, start:].__getitem__)
+                        for n, result in enumerate(results)
+                    ]
+                    count = minimum(stop - start, _PIXELS)
+                    block.run(image * pixels + start, count, stores, per_row)
                     for n, name in reduced.items():
+                        include = _including(name, partial[n][image, part])
                         for column, width in pieces(columns, kernel.target().lanes):
-                            total = partial[n][image, part, column]
-                            _include(name, total, recent[n][column].load(width))
+                            include(0, column, recent[n][column].load(width))
         if reduced:
             _join_parts([(name, results[n], partial[n]) for n, name in reduced.items()])
 
@@ -102,8 +94,14 @@ def _reset(name: str, row: Ref) -> None:
         row.shift(column).store(values.constant(F32, operations.REDUCERS[name][1], width))
 
 
-def _include(name: str, total: Ref, value: Value) -> None:
-    total.store(operations.REDUCERS[name][0](total.load(value.width), value))
+def _including(name: str, totals: Ref) -> rows.Store:
+    """Joins every row to `totals`."""
+
+    def include(_: Index, column: Index, value: Value) -> None:
+        total = totals[column]
+        total.store(operations.REDUCERS[name][0](total.load(value.width), value))
+
+    return include
 
 
 def _join_parts(reductions: Sequence[tuple[str, Ref, Ref]]) -> None:
@@ -117,7 +115,6 @@ def _join_parts(reductions: Sequence[tuple[str, Ref, Ref]]) -> None:
                     for column in overlapping(columns, width):
                         total = Variable(partial[image, 0, column].load(width))
                         for part in loop(1, parts):
-                            total.value = join(
-                                total.value, partial[image, part, column].load(width)
-                            )
+                            term = partial[image, part, column].load(width)
+                            total.value = join(total.value, term)
                         result[image, column].store(total.value)
