@@ -51,9 +51,9 @@ class Output:
 
     def _is_tensor(self, number: int) -> bool:
         operand, size = self.expression.operands[number], self.operands[number].size
-        whole = Operand.whole(operand.rows.size, size // operand.rows.size)
-        is_whole = operand == whole and size == self.results[0].size
-        return is_whole and not operand.is_same_for_all_rows
+        if operand.is_same_for_all_rows or size != self.results[0].size:
+            return False
+        return operand == Operand.whole(operand.rows.size, size // operand.rows.size)
 
     @property
     def places(self) -> Ref:
