@@ -74,13 +74,13 @@ class RowBlock:
         per_row = [i for i, step in enumerate(steps) if step.inputs and whole.is_per_row[i]]
         in_cache = max(_BLOCK_ELEMENTS // columns, 1) if per_row else lanes
         self._height = min(lanes, 1 << in_cache.bit_length() - 1)
-        self._per_row = {
-            i: kernel.private(self._height, dtype=self._in_scratch(i)) for i in per_row
-        }
+        self._per_row = {i: self._scratch(i) for i in per_row}
 
-    def _in_scratch(self, i: int) -> str:
+    def _scratch(self, i: int, *columns: int) -> Ref:
+        """For a step's values in the rows of a block."""
         dtype = self._whole.steps[i].dtype
-        return "float32" if dtype in operations.FLOATS else dtype
+        stored = "float32" if dtype in operations.FLOATS else dtype
+        return kernel.private(self._height, *columns, dtype=stored)
 
     def run(
         self,
@@ -122,19 +122,17 @@ class RowBlock:
         ]
         for i, step in enumerate(steps):
             if step.operation == "operand" and (view := self._whole.operands[step.detail].spread):
-                kept[i] = self._scratch(i)
+                kept[i] = self._scratch(i, self._columns)
                 for row in loop(count):
                     _spread(kept[i][row], self._row(step.detail, first + row), view)
         for p in passes:
             self._between_passes(first, count, p)
             if wanted[p]:
-                keeps = {i: self._scratch(i) for i in self._worth_keeping(p, wanted, kept)}
+                costly = self._worth_keeping(p, wanted, kept)
+                keeps = {i: self._scratch(i, self._columns) for i in costly}
                 own = [(i, store) for i, store in results if depths[i] == p]
                 self._pass(first, count, reductions[p], own, kept, keeps)
                 kept |= keeps
-
-    def _scratch(self, i: int) -> Ref:
-        return kernel.private(self._height, self._columns, dtype=self._in_scratch(i))
 
     def _worth_keeping(
         self, p: int, wanted: Sequence[Sequence[int]], kept: Mapping[int, object]
@@ -167,7 +165,7 @@ class RowBlock:
             if self._whole.operands[steps[i].detail].is_same_for_all_rows:
                 return load(self._row(steps[i].detail, 0), 1).broadcast(height)
             rows = (first + minimum(row, count - 1) for row in range(height))
-            gathered = kernel.private(height, dtype=self._in_scratch(i))
+            gathered = self._scratch(i)
             for place, row in enumerate(rows):
                 gathered[place].store(load(self._row(steps[i].detail, row), 1))
             return load(gathered, height)
