@@ -2,6 +2,7 @@
 
 import gc
 import io
+import itertools
 import re
 import sys
 
@@ -14,7 +15,8 @@ from jax.experimental import serialize_executable
 
 import jaxkernels as jk
 from jaxkernels import quantize
-from jaxkernels._src.accelerate.quantize import rounding
+from jaxkernels._src.accelerate.quantize import nans, networks, rounding
+from jaxkernels._src.graph import editing
 
 
 def normal(seed, *shape):
@@ -125,6 +127,12 @@ def test_derivatives_are_refused(run):
         jax.grad(lambda x: run(x).sum())(IMAGES)
 
 
+def test_traced_weights_are_refused():
+    x = normal(1, 32, 64)
+    with pytest.raises(TypeError, match="call it outside `jit`"):
+        jax.jit(lambda weight: quantize(dense, weight, samples=[x])(x))(kernel(0, 64, 64))
+
+
 def test_examples_along_another_axis():
     weight, x = kernel(0, 64, 64), normal(1, 8, 4, 64)
     run = quantize(lambda x: jnp.tanh(x @ weight).sum(0).T, samples=[x])
@@ -149,15 +157,124 @@ def test_examples_are_followed_where_sizes_coincide(model, batch):
     assert ((np.arange(batch) == 3) == np.isnan(run(x)).reshape(batch, -1).T).all()
 
 
-def test_an_example_that_cannot_be_followed_never_gets_a_finite_answer():
-    def recurrent(weight, x):
-        steps = (x @ weight).swapaxes(0, 1)
-        return lax.scan(lambda h, x: (jnp.tanh(h @ weight + x), None), 0 * steps[0], steps)[0]
+_MATRIX, _FILTER = kernel(0, 4, 4), kernel(1, 3, 3, 4, 4)
 
-    x = normal(1, 64, 5, 64)
-    run = quantize(recurrent, kernel(0, 64, 64), samples=[x], tolerance=None)
-    x[3, 1, 5] = np.nan
-    assert np.isnan(run(x)[3]).all()
+
+def _windows(x):
+    def swapped(x):
+        return x.reshape(-1, 2, 2, 2, 2, 4).swapaxes(2, 3)
+
+    y = swapped(jnp.roll(x, (1, 1), (1, 2))).reshape(-1, 4, 4)
+    scores = (y @ y.mT).reshape(-1, 4, 4, 4) + _MATRIX
+    return swapped(jax.nn.softmax(scores).reshape(y.shape) @ y).reshape(x.shape)
+
+
+def _cell(state, x):
+    return (jax.nn.relu(state @ _MATRIX + x),) * 2
+
+
+def _scanned(x):
+    return lax.scan(_cell, jnp.zeros_like(x[0]), x)[1]
+
+
+def _unrolled(x):
+    return jnp.stack([*itertools.accumulate(x, lambda state, x: _cell(state, x)[0])])
+
+
+def _over_time(recurrent):
+    return lambda x: recurrent(x.swapaxes(0, 1)).swapaxes(0, 1)
+
+
+_BATCHED = {
+    "windows": _windows,
+    "scan": _over_time(_scanned),
+    "unrolled": _over_time(_unrolled),
+    "map": lambda x: lax.map(jnp.tanh, x),
+    "for": lambda x: jnp.stack([x[i] @ _MATRIX for i in range(4)]),
+    "split": lambda x: jnp.concatenate([jnp.tanh(part) for part in jnp.split(x, 4)]),
+    "update": lambda x: lax.fori_loop(0, 3, lambda i, y: y.at[:, i].set(y[:, i + 1]), x),
+    "while": jax.vmap(lambda x: lax.while_loop(lambda y: y.max() > 1, jnp.tanh, x)),
+    "cond": lambda x: lax.cond(True, jnp.tanh, jnp.sin, x),
+    "gather": lambda x: x[:, np.arange(4), np.arange(4)],
+    "sort": lambda x: jnp.take_along_axis(x, x.argsort(-1), -1).cumsum(1),
+    "embed": lambda x: jnp.asarray(_MATRIX)[x.argmax(-1)],
+    "resize": lambda x: jax.image.resize(jnp.pad(x, [(0, 0), (1, 1)] * 2), x.shape, "nearest"),
+    "pool": lambda x: jk.avg_pool(x, (2, 2), stride=2),
+    "filters": jax.vmap(lambda x: conv(x[None], _FILTER * x.mean())[0]),
+    "tile": lambda x: jnp.tile(x, (2, 1, 1, 1)).reshape(2, *x.shape).mean(0),
+}
+
+
+def _where_nan(model):
+    """For an input whose axes all have one size, and which is NaN at `[1, 2, 3, 0]`."""
+    x = normal(0, 4, 4, 4, 4)
+    x[1, 2, 3, 0] = np.nan
+    jaxpr, constants = editing.trace(model, x)
+    zeros = np.zeros(jaxpr.outvars[0].aval.shape, np.float32)
+    return np.isnan(nans.restored(networks.of(jaxpr, constants), [x], [zeros])[0])
+
+
+@pytest.mark.parametrize("name", _BATCHED)
+def test_examples_are_followed(name):
+    # With the batch last, no guess from the result's shape is right.
+    found = _where_nan(lambda x: jnp.moveaxis(_BATCHED[name](x), 0, -1))
+    assert (found == (np.arange(4) == 1)).all()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: lax.map(jnp.tanh, x, batch_size=3),
+        lambda x: x[np.arange(4), x[..., 0, 0].argmax(1)],
+    ],
+)
+def test_a_batch_that_cannot_be_followed_stays_in_front(model):
+    assert ((np.arange(4) == 1) == _where_nan(model).T).all()
+
+
+@pytest.mark.parametrize("model", [_scanned, _unrolled])
+def test_steps_in_time_are_no_examples(model):
+    assert (_where_nan(model).swapaxes(1, -1) == (np.arange(4) == 2)).all()
+
+
+def test_the_colours_of_one_image_are_no_examples():
+    def model(x):
+        colours = jnp.stack([x[i] - i for i in range(4)]).reshape(1, 4, 4, 16)
+        return lax.conv(colours, _FILTER.T, (1, 1), "SAME")[0]
+
+    assert _where_nan(model).all()
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_large_example_in_a_half_type_is_finite(dtype):
+    weight, x = kernel(0, 3, 3, 16, 16).astype(dtype), normal(1, 3, 32, 32, 16).astype(dtype)
+    run = quantize(lambda x: conv(x, weight), samples=[x])
+    x[0], x[1, 2, 3, 4] = 6e4, np.inf
+    assert (np.isnan(run(x)).T == [False, True, False]).all()
+
+
+def test_a_constant_that_is_joined_to_a_layers_input():
+    token, weight = normal(0, 1, 64), kernel(1, 64, 64)
+    checked(jax.jit(lambda x: jnp.concatenate([token, x]) @ weight), shape=(32, 64), layers=1)
+
+
+def test_a_function_that_is_accelerated_in_bfloat16():
+    model = jk.accelerate(dense, precision="bfloat16")
+    x = normal(1, 32, 64)
+    assert types(quantize(model, kernel(0, 64, 64), samples=[x]), x) == ["int8"]
+
+
+def test_a_weight_that_another_shape_uses_otherwise_never_gets_the_wrong_codes():
+    weight = kernel(0, 64, 64) + kernel(0, 64, 64).T
+
+    def model(x):
+        if len(x) == 20:
+            return lax.conv(x[..., None, None], weight[..., None, None], (1, 1), "VALID")
+        return (100 * x @ weight if len(x) > 32 else 0) + x @ weight
+
+    run = quantize(model, samples=[normal(1, 32, 64)])
+    for x in normal(2, 20, 64), normal(2, 40, 64):
+        assert distance(run(x), model(x)) < 0.03
 
 
 def test_a_resize_is_no_layer():

@@ -412,11 +412,22 @@ class StateTest(parameterized.TestCase):
 class ArgumentsTest(parameterized.TestCase):
     def test_an_object_with_arrays_is_refused(self):
         run, (slotted := _Slotted()).weight = jk.prepare(lambda layer, x: x), jnp.ones(2)
-        for argument in _Layer(_ONE), slotted, _Dictionary(a=_ONE), _in_a_cell(_ONE)[0]:
+        foreign = type("Tensor", (), {"__array__": lambda _: np.ones(2)})()
+        for argument in _Layer(_ONE), slotted, _Dictionary(a=_ONE), _in_a_cell(_ONE)[0], foreign:
             with self.assertRaisesRegex(TypeError, "holds arrays.*Make it a pytree"):
                 run(argument, _ONE)
         with self.assertRaisesRegex(TypeError, "neither an array nor hashable"):
             run(_Layer(2), _ONE)
+
+    def test_numpy_flags_and_enums_are_static_under_any_name(self):
+        modes = enum.IntEnum("Mode", ["PLAIN", "DOUBLE"])
+
+        def model(x, mode, self):
+            return 2 * x if mode is modes.DOUBLE and self else x
+
+        np.testing.assert_array_equal(
+            jk.prepare(model)(_ONE, modes.DOUBLE, self=np.True_), 2 * _ONE
+        )
 
     def test_a_static_object_may_change_between_calls(self):
         run, options = jk.prepare(lambda options, x: x * options.weight[0]), _Slotted()

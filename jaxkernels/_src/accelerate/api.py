@@ -17,7 +17,7 @@ _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
 
 
-def _check_callable(name: str, fun: object) -> None:
+def check_callable(name: str, fun: object) -> None:
     if not callable(fun):
         raise TypeError(f"{name} takes a function, got {type(fun).__name__}")
 
@@ -74,7 +74,7 @@ def accelerate(
       >>> layer(jnp.ones((1, 8, 16, 16)), jnp.ones((8, 8, 3, 3))).max().item()
       2.0
     """
-    _check_callable("accelerate", fun)
+    check_callable("accelerate", fun)
     rewriting = rewrite_for(precision)
     if libraries.has_keras():
         libraries.keras().renew_step(fun)
@@ -121,5 +121,5 @@ def prepare(
       >>> run(jnp.ones((1, 8, 16, 16))).max().item()
       72.0
     """
-    _check_callable("prepare", fun)
+    check_callable("prepare", fun)
     return prepared.Prepared(fun, weights, rewrite_for(precision))

@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, MutableMapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import jax
@@ -29,9 +29,25 @@ from jaxkernels._src.ops.conv.native.packing import Weights
 _GROWTH = 2.3
 
 
-def _varying(jaxpr: Jaxpr, arguments: Sequence[Var]) -> set[Var]:
+def not_fixed(jaxpr: Jaxpr, arguments: Iterable[Var]) -> set[Var]:
+    """The variables that may differ from call to call, if of the inputs only `arguments` do."""
     after_effects = [variable for eqn in jaxpr.eqns if eqn.effects for variable in eqn.outvars]
     return editing.depending_on(jaxpr, [*arguments, *after_effects])
+
+
+def part(jaxpr: Jaxpr, inputs: Iterable[Var], wanted: Iterable[Var]) -> Jaxpr:
+    """The program that computes `wanted` from `inputs`, and has no effects."""
+    pure = [eqn for eqn in jaxpr.eqns if not eqn.effects]
+    return editing.pruned(editing.build(jaxpr, inputs, pure, list(wanted)))
+
+
+def computed(jaxpr: Jaxpr, wanted: Iterable[Var], weights: Mapping[Var, Any]) -> dict[Var, Any]:
+    """`weights`, and the `wanted` variables, which follow from them."""
+    found = dict(weights)
+    if missing := [v for v in dict.fromkeys(wanted) if v not in weights]:
+        program = jax.jit(functools.partial(editing.evaluate, part(jaxpr, weights, missing)))
+        found.update(zip(missing, program(*weights.values()), strict=True))
+    return found
 
 
 def _run_packed(layer: Any, x: Any, weight: Any, *operands: Any) -> Any:
@@ -45,7 +61,7 @@ def with_packing(jaxpr: Jaxpr, arguments: Sequence[Var], copied_bytes: int) -> J
     Winograd's transform makes weights up to four times as large. The layers with the most pixels
     gain the most from it, and get the room first. `copied_bytes` of that are spent already.
     """
-    varying = _varying(jaxpr, arguments)
+    varying = not_fixed(jaxpr, arguments)
     read = {v for eqn in jaxpr.eqns for v in editing.variables(eqn.invars)}
     known = [type_of(v) for v in jaxpr.invars if v not in varying and v in read]
     room = _GROWTH * sum(own.size * own.dtype.itemsize for own in known) - copied_bytes
@@ -74,7 +90,7 @@ def _packs(eqn: JaxprEqn) -> bool:
 
 def split(jaxpr: Jaxpr, arguments: Sequence[Var]) -> tuple[list[Var], Jaxpr]:
     """The values to compute ahead, and the program that takes them and then `arguments`."""
-    varying = _varying(jaxpr, arguments)
+    varying = not_fixed(jaxpr, arguments)
     # A value larger than all that it is made from, as a broadcast is, is not worth keeping.
     allowed = {v: type_of(v).size for v in jaxpr.invars if v not in varying}
     for eqn in jaxpr.eqns:
@@ -96,8 +112,8 @@ def split(jaxpr: Jaxpr, arguments: Sequence[Var]) -> tuple[list[Var], Jaxpr]:
         if eqn.effects or any(v in needed and not is_kept(v) for v in eqn.outvars):
             eqns.append(eqn)
             needed |= dict.fromkeys(editing.variables(eqn.invars))
-    computed = {variable for eqn in eqns for variable in eqn.outvars}
-    kept = [v for v in needed if v not in computed and v not in varying]
+    later = {variable for eqn in eqns for variable in eqn.outvars}
+    kept = [v for v in needed if v not in later and v not in varying]
     return kept, editing.build(jaxpr, [*kept, *arguments], eqns[::-1], jaxpr.outvars)
 
 
@@ -152,12 +168,7 @@ def values(
     missing = {
         key: variable for key, variable in zip(keys, wanted, strict=True) if key not in found
     }
-    found |= {key: jax.device_put(weights[v]) for key, v in missing.items() if v in weights}
-    missing = {key: variable for key, variable in missing.items() if key not in found}
-    if missing:
-        pure = [eqn for eqn in jaxpr.eqns if not eqn.effects]
-        program = editing.pruned(editing.build(jaxpr, weights, pure, [*missing.values()]))
-        results = jax.jit(functools.partial(editing.evaluate, program))(*weights.values())
-        found |= zip(missing, results, strict=True)
+    new = computed(jaxpr, missing.values(), weights)
+    found |= {key: jax.device_put(new[variable]) for key, variable in missing.items()}
     store.update(found)
     return [found[key] for key in keys]

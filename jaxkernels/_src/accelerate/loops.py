@@ -3,15 +3,15 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jaxkernels._src.accelerate import folding
+from jaxkernels._src.accelerate import control_flow, folding
 from jaxkernels._src.accelerate.rules.match import Context
 from jaxkernels._src.expr import storage
 from jaxkernels._src.graph import building, editing
@@ -49,126 +49,81 @@ class Indexed:
         self.kernel.write(*(r[step] if i in self.stacked else r for i, r in enumerate(refs[1:])))
 
 
-class _Body(NamedTuple):
-    """`ahead` takes the fixed inputs to the values that `rest` takes ahead of the other inputs."""
+class _Body:
+    """A rewritten body. `rest` takes the `kept` values, which follow from its `weights` alone."""
 
-    ahead: Jaxpr
-    rest: Jaxpr
-    is_fixed: Sequence[bool]
+    def __init__(self, jaxpr: Jaxpr, is_weight: Sequence[bool], rewrite: Rewrite) -> None:
+        self.inputs = jaxpr.invars
+        self.weights = set(itertools.compress(self.inputs, is_weight))
+        arguments = [v for v in self.inputs if v not in self.weights]
+        self.whole = whole = rewrite(jaxpr, arguments if self.weights else None)
+        self.kept, self.rest = folding.split(whole, arguments) if self.weights else ([], whole)
 
-    @classmethod
-    def of(cls, jaxpr: Jaxpr, is_fixed: Sequence[bool], rewrite: Rewrite) -> "_Body":
-        arguments = [v for v, fixed in zip(jaxpr.invars, is_fixed, strict=True) if not fixed]
-        whole = rewrite(jaxpr, arguments if any(is_fixed) else None)
-        if not any(is_fixed):
-            return cls(editing.build(whole, [], [], []), whole, is_fixed)
-        wanted, rest = folding.split(whole, arguments)
-        weights = itertools.compress(jaxpr.invars, is_fixed)
-        return cls(
-            editing.pruned(editing.build(whole, weights, whole.eqns, wanted)), rest, is_fixed
-        )
+    def computed(self, wanted: Sequence[Var], inputs: Mapping[Var, Any]) -> list[Any]:
+        return editing.evaluate(folding.part(self.whole, inputs, wanted), *inputs.values())
 
-    def others(self, inputs: Sequence[Any]) -> list[Any]:
-        return [x for x, fixed in zip(inputs, self.is_fixed, strict=True) if not fixed]
-
-    def bound(self, inputs: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]]:
-        """The body as a function of all its inputs, of which it ignores the fixed ones."""
-        values = editing.evaluate(self.ahead, *itertools.compress(inputs, self.is_fixed))
-        return lambda inputs: editing.evaluate(self.rest, *values, *self.others(inputs))
+    def bound(self, inputs: Sequence[Any]) -> control_flow.Body:
+        """Does the work on the weights among `inputs`. The body ignores those that it gets."""
+        kept = self.computed(self.kept, dict(zip(self.inputs, inputs, strict=True)))
+        is_read = [v not in self.weights for v in self.inputs]
+        return lambda *now: editing.evaluate(self.rest, *kept, *itertools.compress(now, is_read))
 
 
 def rewritten(eqn: JaxprEqn, context: Context, rewrite: Rewrite) -> JaxprEqn | Replacement:
-    name, bodies = kind(eqn), editing.bodies(eqn)
-    is_fixed = [*map(context.is_weight, eqn.invars)]
-    has_arrays = all(isinstance(a.aval, jax.core.ShapedArray) for a in (*eqn.invars, *eqn.outvars))
-    if eqn.effects or not has_arrays or any(body.constvars for body in bodies):
-        name = ""
-    if name == "scan":
-        return Replacement(_scan(eqn, *bodies, is_fixed, rewrite), eqn.invars)  # type: ignore[arg-type, call-arg]
-    if name == "cond" and any(is_fixed[1:]):
-        branches = [_Body.of(body, is_fixed[1:], rewrite) for body in bodies]
-        return Replacement(
-            lambda i, *x: lax.switch(i, [b.bound(x) for b in branches], x), eqn.invars
-        )
-    # Under `vmap`, a condition may have one answer for each example.
-    if name == "while" and not type_of(bodies[0].outvars[0]).shape:
-        first, carried = eqn.params["cond_nconsts"], len(eqn.outvars)
-        if any(weights := is_fixed[first:-carried]):
-            body = _Body.of(bodies[1], [*weights, *[False] * carried], rewrite)
-            return Replacement(
-                functools.partial(_while, bodies[0], body, first, carried), eqn.invars
-            )
+    if control_flow.can_rebuild(eqn) and not eqn.effects:
+        first, carried, sliced = control_flow.places(eqn)
+        is_weight = [*map(context.is_weight, eqn.invars)]
+        is_weight[carried:sliced] = [False] * (sliced - carried)
+        if kind(eqn) == "scan" or any(is_weight[first:]):
+            bodies = [_Body(body, is_weight[first:], rewrite) for body in control_flow.bodies(eqn)]
+
+            def run(*inputs: Any) -> list[Any]:
+                if kind(eqn) == "scan":
+                    return _scan(eqn, bodies[0], inputs)
+                return control_flow.run(eqn, [b.bound(inputs[first:]) for b in bodies], inputs)
+
+            return Replacement(run, eqn.invars)
     return editing.with_bodies(eqn, lambda body: rewrite(body, None))
 
 
-def _while(condition: Jaxpr, body: _Body, first: int, carried: int, *inputs: Any) -> Any:
-    step = body.bound(inputs[first:])
-    return lax.while_loop(
-        lambda state: editing.evaluate(condition, *inputs[:first], *state)[0],
-        lambda state: step([*inputs[first:-carried], *state]),
-        list(inputs[-carried:]),
-    )
+def _scan(eqn: JaxprEqn, body: _Body, inputs: Sequence[Any]) -> list[Any]:
+    """Each step may have weights of its own, so a scan ahead of this one does the work on those."""
+    (_, carried, sliced), length = control_flow.places(eqn), eqn.params["length"]
+    # The array of a variable that is `stacked` holds its values in all the steps.
+    arrays = dict(zip(body.inputs, inputs, strict=True))
+    stacked = editing.depending_on(body.whole, body.inputs[sliced:])
+    weights = [v for v in body.inputs[sliced:] if v in body.weights]
+    once = [v for v in body.kept if v not in stacked]
+    each = [v for v in body.kept if v in stacked and v not in arrays]
+
+    def ahead(_: None, slices: list[Any]) -> tuple[None, list[Any]]:
+        return None, body.computed(each, arrays | dict(zip(weights, slices, strict=True)))
+
+    _, stacks = lax.scan(ahead, None, [arrays[v] for v in weights], length)
+    arrays.update(zip([*once, *each], [*body.computed(once, arrays), *stacks], strict=True))
+    rest, indexed = _indexing(body.rest, stacked, length)
+    xs = [v for v in body.rest.invars if v in stacked and v not in indexed]
+
+    def step(*given: Any) -> list[Any]:
+        *values, number = given
+        now = arrays | dict(zip([*body.inputs[carried:sliced], *xs], values, strict=True))
+        return editing.evaluate(rest, number, *(now[v] for v in body.rest.invars))
+
+    numbers = jnp.arange(length, dtype=jnp.int32)
+    return control_flow.scan(eqn, step, inputs[carried:sliced], [*(arrays[v] for v in xs), numbers])
 
 
-def _scan(
-    eqn: JaxprEqn, jaxpr: Jaxpr, is_fixed: list[bool], rewrite: Rewrite
-) -> Callable[..., Any]:
-    # The inputs are constants, then what is carried, then what is sliced.
-    first, last = editing.scan_places(eqn)
-    carried, length = last - first, eqn.params["length"]
-    body = _Body.of(jaxpr, [*is_fixed[:first], *[False] * carried, *is_fixed[last:]], rewrite)
-    changing = editing.depending_on(body.ahead, set(jaxpr.invars[last:]))
-    is_sliced = [v in changing for v in body.ahead.outvars]
-    is_sliced += body.others([i >= last for i in range(len(eqn.invars))])
-    rest, is_indexed = _indexing(body.rest, is_sliced, length)
-
-    def run(*inputs: Any) -> Any:
-        def ahead(slices: Sequence[Any], flag: bool) -> list[Any]:
-            fixed = itertools.compress([*inputs[:last], *slices], body.is_fixed)
-            values = editing.evaluate(body.ahead, *fixed)
-            return [v for v, sliced in zip(values, is_sliced, strict=False) if sliced == flag]
-
-        weights = [
-            x if fixed else None for x, fixed in zip(inputs[last:], is_fixed[last:], strict=True)
-        ]
-        once = iter(
-            ahead(
-                [x if x is None else jnp.zeros_like(x, shape=x.shape[1:]) for x in weights], False
-            )
-        )
-        each = iter(
-            lax.scan(lambda _, slices: (None, ahead(slices, True)), None, weights, length)[1]
-        )
-        arrays = [next(each if sliced else once) for sliced in is_sliced[: len(body.ahead.outvars)]]
-        start = len(arrays) + is_fixed[:first].count(False)
-        arrays += body.others(inputs)
-        xs = {i: a for i, a in enumerate(arrays) if is_sliced[i] and not is_indexed[i]}
-
-        def step(state: list[Any], own: tuple[Any, dict[int, Any]]) -> Any:
-            changed = own[1] | dict(enumerate(state, start))
-            results = editing.evaluate(
-                rest, own[0], *(changed.get(i, a) for i, a in enumerate(arrays))
-            )
-            return results[:carried], results[carried:]
-
-        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        numbers = jnp.arange(length, dtype=jnp.int32)
-        state, ys = lax.scan(step, list(inputs[first:last]), (numbers, xs), **options)
-        return [*state, *ys]
-
-    return run
-
-
-def _indexing(body: Jaxpr, is_sliced: Sequence[bool], length: int) -> tuple[Jaxpr, list[bool]]:
-    """A body that takes its step's number first, and the inputs that it now takes whole.
+def _indexing(body: Jaxpr, stacked: Set[Var], length: int) -> tuple[Jaxpr, Set[Var]]:
+    """A body that takes its step's number first, and the inputs whose whole stack it now takes.
 
     XLA would copy each step's slice. A kernel can read it where it lies.
     """
     graph, number = Graph(body), Var(jax.core.ShapedArray((), jnp.int32))
     whole = {
         v: Var(jax.core.ShapedArray((length, *type_of(v).shape), type_of(v).dtype))
-        for v in itertools.compress(body.invars, is_sliced)
-        if storage.is_large(v)
+        for v in body.invars
+        if v in stacked
+        and storage.is_large(v)
         and v not in graph.results
         and all(map(primitive.chosen, graph.users(v)))
     }
@@ -181,4 +136,4 @@ def _indexing(body: Jaxpr, is_sliced: Sequence[bool], length: int) -> tuple[Jaxp
 
     new = building.rewritten(body, rule)
     inputs = [number, *(whole.get(v, v) for v in body.invars)]
-    return editing.build(new, inputs, new.eqns, new.outvars), [v in whole for v in body.invars]
+    return editing.build(new, inputs, new.eqns, new.outvars), whole.keys()

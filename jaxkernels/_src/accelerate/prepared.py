@@ -1,5 +1,6 @@
 """A function with its weights bound, which has a program for each kind of arguments."""
 
+import enum
 import functools
 import itertools
 import threading
@@ -18,6 +19,7 @@ from jaxkernels._src.graph import deferred, editing
 
 _config: Any = jax.config  # Its options have no annotations.
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct, jax.Ref, jax.core.Tracer)
+_FLAGS = (bool, np.bool_, str, enum.Enum)
 # Gives the program to run in the place of a traced one.
 Edit = Callable[[tracing.Trace], tracing.Trace]
 
@@ -26,7 +28,7 @@ def _is_traced(leaf: Any) -> bool:
     """As by `jit`, except that a flag is not, so that the function can branch on it."""
     if isinstance(leaf, _ARRAYS):
         return True
-    return isinstance(leaf, int | float | complex | np.generic) and not isinstance(leaf, bool | str)
+    return isinstance(leaf, int | float | complex | np.generic) and not isinstance(leaf, _FLAGS)
 
 
 def _static(leaf: Any) -> tuple[Any, type, Any]:
@@ -65,7 +67,7 @@ class _Signature(NamedTuple):
         return function(*inputs[0], **inputs[1])
 
 
-class Program:
+class PreparedProgram:
     """The function as traced for some arguments, and its compiled forms."""
 
     def __init__(self, name: str, trace: tracing.Trace, packer: Packer) -> None:
@@ -153,7 +155,9 @@ class _Programs:
         self._context = jax.jit(lambda: _Token())
         self._lock = threading.RLock()
         # A program lives as long as `jit` remembers its token.
-        self.of_token: weakref.WeakKeyDictionary[_Token, Program] = weakref.WeakKeyDictionary()
+        self.of_token: weakref.WeakKeyDictionary[_Token, PreparedProgram] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def find_program(self, signature: _Signature, *arrays: Any) -> _Token:
         static = [leaf[0] for leaf in signature.leaves if leaf]
@@ -161,7 +165,7 @@ class _Programs:
         with self._lock:
             trace = self._tracer.trace(call, self._context.eval_shape())
             trace = self._edit(trace) if self._edit else trace
-            self.of_token[token := _Token()] = Program(self._name, trace, self._packer)
+            self.of_token[token := _Token()] = PreparedProgram(self._name, trace, self._packer)
         return token
 
 
@@ -181,7 +185,7 @@ class Prepared:
         with jax.core.eval_context():
             self._untransformed = get_opaque_trace_state()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _has_nnx_objects(args, kwargs):
             return libraries.nnx().outside(lambda inputs: self._run(inputs, True), (args, kwargs))
         return self._run((args, kwargs), False)
@@ -191,7 +195,7 @@ class Prepared:
         program, arrays = self._program(inputs, has_nnx_objects, is_abstract=is_transformed)
         return program.rebuild(program(arrays, is_transformed=is_transformed))
 
-    def program(self, *args: Any, **kwargs: Any) -> tuple[Program, list[Any]]:
+    def program(self, /, *args: Any, **kwargs: Any) -> tuple[PreparedProgram, list[Any]]:
         """The program for these arguments, and those of their leaves that it takes."""
         if has_nnx_objects := _has_nnx_objects(args, kwargs):
             args, kwargs = libraries.nnx().as_pytrees((args, kwargs))
@@ -199,7 +203,7 @@ class Prepared:
 
     def _program(
         self, inputs: Any, has_nnx_objects: bool, *, is_abstract: bool
-    ) -> tuple[Program, list[Any]]:
+    ) -> tuple[PreparedProgram, list[Any]]:
         leaves, tree = jax.tree.flatten(inputs)
         static = tuple(None if _is_traced(leaf) else _static(leaf) for leaf in leaves)
         arrays = [leaf for leaf, fixed in zip(leaves, static, strict=True) if not fixed]
@@ -212,7 +216,7 @@ class Prepared:
             token = self._find(signature, *arrays)
         return self._programs.of_token[token], arrays
 
-    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """As a jitted function's. `jax.export` calls it."""
         if _has_nnx_objects(args, kwargs):
             program, _ = self.program(*args, **kwargs)
@@ -235,7 +239,7 @@ class Prepared:
         jitted = jax.jit(run, static_argnums=numbers, static_argnames=names)
         return jitted.trace(*args, **kwargs)
 
-    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """As a jitted function's. The packed weights become constants of the program."""
         lowered: jax.stages.Lowered = self.trace(*args, **kwargs).lower()
         return lowered

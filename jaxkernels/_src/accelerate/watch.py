@@ -241,7 +241,7 @@ class Watch:
         return (value for value, _, _ in self._found.values())
 
     def has_arrays(self) -> bool:
-        return any(isinstance(v, _ARRAYS) or hasattr(type(v), "__jax_array__") for v in self)
+        return any(map(_is_array_like, self))
 
     def has_streams(self) -> bool:
         return any(isinstance(value, _STREAMS) for value in self)
@@ -276,6 +276,12 @@ class Watch:
 
 def _name(of_owner: str, key: Hashable) -> str:
     return str(key) if isinstance(key, _Name) and not key.startswith("__") else of_owner
+
+
+def _is_array_like(value: Any) -> bool:
+    """PyTorch's tensors and Pillow's images count too."""
+    protocols = "__jax_array__", "__array__", "__array_interface__"
+    return isinstance(value, _ARRAYS) or any(hasattr(type(value), name) for name in protocols)
 
 
 def _is_code(value: Any) -> bool:

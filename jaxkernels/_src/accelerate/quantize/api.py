@@ -12,8 +12,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkernels._src.accelerate import prepared, tracing
-from jaxkernels._src.accelerate.quantize import calibration, integers, nans, replay, search
+from jaxkernels._src.accelerate import api, prepared, tracing
+from jaxkernels._src.accelerate.quantize import (
+    calibration,
+    integers,
+    nans,
+    networks,
+    replay,
+    search,
+)
 from jaxkernels._src.accelerate.quantize.networks import Network
 from jaxkernels._src.accelerate.quantize.observation import Observations, Observing
 from jaxkernels._src.accelerate.quantize.samples import Sample, Samples, compiled
@@ -58,14 +65,15 @@ def quantize(
       >>> run.error < 0.02
       True
     """
-    _check(fun, samples, tolerance)
+    api.check_callable("quantize", fun)
+    _check(samples, tolerance)
     plan: calibration.Plan = {}
     run = Quantized(fun, weights, rewrite, edit=functools.partial(_in_integers, plan))
     with tempfile.TemporaryFile() as file:
         kept, seen = Samples(file), Observations()
-        networks = _observe(prepared.Prepared(fun, weights, rewrite), samples, kept, seen)
-        whole = calibration.plan(networks, seen)
-        chosen, run.error = search.within(tolerance, whole, networks, kept, _with_bar)
+        traced = _observe(prepared.Prepared(fun, weights, rewrite), samples, kept, seen)
+        whole = calibration.plan(traced, seen)
+        chosen, run.error = search.within(tolerance, whole, traced, kept, _with_bar)
     plan.update(chosen)
     if not _has_integers(plan):
         why = (
@@ -77,9 +85,7 @@ def quantize(
     return run
 
 
-def _check(fun: object, samples: object, tolerance: Any) -> None:
-    if not callable(fun):
-        raise TypeError(f"quantize takes a function, got {type(fun).__name__}")
+def _check(samples: object, tolerance: Any) -> None:
     is_iterable = isinstance(samples, Iterable) or hasattr(samples, "__getitem__")
     if not is_iterable or isinstance(samples, Mapping | str):
         raise TypeError(
@@ -104,34 +110,35 @@ def _with_bar(items: Iterable[Any], title: str) -> Iterable[Any]:
     return bar
 
 
-def _network(trace: tracing.Trace) -> Network:
-    with jax.core.eval_context():
-        return Network(trace.jaxpr, dict(enumerate(trace.weights)))
-
-
 def _observe(
     exact: prepared.Prepared, samples: Iterable[Any], kept: Samples, seen: Observations
 ) -> list[Network]:
     """Fills `kept` and `seen`, and returns a network for each shape of sample."""
-    places: dict[prepared.Program, int] = {}
-    networks: list[Network] = []
-    observers = []
+    observers: dict[prepared.PreparedProgram, tuple[int, Callable[..., Any]]] = {}
+    found: list[Network] = []
     for number, sample in enumerate(_with_bar(samples, "observing")):
         program, arrays = exact.program(*(sample if type(sample) is tuple else [sample]))
+        if any(isinstance(x, jax.core.Tracer) for x in (*program.trace.weights, *arrays)):
+            raise TypeError(
+                "quantize reads the values of its weights and samples, so call it outside `jit`, "
+                "`grad` and `vmap`"
+            )
         if not all(np.isfinite(x).all() for x in arrays if nans.is_float(jax.typeof(x))):
             raise ValueError(f"sample {number} holds a NaN or an infinity")
-        if (place := places.setdefault(program, len(places))) == len(networks):
-            networks.append(network := _network(program.trace))
-            observers.append(compiled(network, Observing(network, seen).run))
-        kept.append(Sample(place, arrays, observers[place](*arrays)))
+        if program not in observers:
+            network = networks.of(program.trace.jaxpr, program.trace.weights)
+            observers[program] = len(found), compiled(network, Observing(network, seen).run)
+            found.append(network)
+        place, observe = observers[program]
+        kept.append(Sample(place, arrays, observe(*arrays)))
         jax.effects_barrier()
-    if not networks:
+    if not found:
         raise ValueError("samples is empty: quantize needs typical inputs, and sixteen are enough")
-    return networks
+    return found
 
 
 def _in_integers(plan: calibration.Plan, trace: tracing.Trace) -> tracing.Trace:
-    network = _network(trace)
+    network = networks.of(trace.jaxpr, trace.weights)
     function = functools.partial(integers.run, network, plan)
     jaxpr, constants = replay.lean_trace(function, *map(type_of, network.arguments))
     return tracing.Trace(jaxpr, constants, trace.rebuild)

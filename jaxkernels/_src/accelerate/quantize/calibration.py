@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from jaxkernels._src.accelerate.quantize import layers, rounding
-from jaxkernels._src.accelerate.quantize.layers import Layer, Numbers
+from jaxkernels._src.accelerate.quantize.layers import LinearLayer, Numbers
 from jaxkernels._src.accelerate.quantize.networks import Network
 from jaxkernels._src.accelerate.quantize.observation import Observations, Summary
 from jaxkernels._src.graph.equations import kind, type_of
@@ -79,18 +79,18 @@ def plan(networks: Iterable[Network], observed: Observations) -> Plan:
     return found
 
 
-def _images(layer: Layer) -> int:
+def _images(layer: LinearLayer) -> int:
     if kind(layer.eqn) == "dot_general":
         return 0
     return int(type_of(layer.x).shape[layer.eqn.params["dimension_numbers"].lhs_spec[0]])
 
 
-def _is_padded(network: Network, layer: Layer) -> bool:
+def _is_padded(network: Network, layer: LinearLayer) -> bool:
     pads = (network.graph.producer(array, "pad") for array, _ in network.path(layer)[:-1])
     return layer.reads_zeros or any(pads)
 
 
-def _reads_pixels(network: Network, layer: Layer) -> bool:
+def _reads_pixels(network: Network, layer: LinearLayer) -> bool:
     """Whether `layer` is the first convolution, over a picture's few colours."""
     is_first = layer is network.layers[0] and kind(layer.eqn) != "dot_general"
     return is_first and layer.inputs.size <= _MOST_COLOURS and layer.spacing == 1
@@ -103,14 +103,14 @@ def _pixel_grid(seen: Summary) -> Grid:
     return Grid(np.uint8, step, -low / step, suits_residuals=False)
 
 
-def _reach(layer: Layer, width: Numbers) -> Numbers:
+def _reach(layer: LinearLayer, width: Numbers) -> Numbers:
     """Each input channel's largest folded weight, scaled so that `reach * width` peaks at 1."""
     gain = np.abs(layer.gain).astype(np.float32).reshape(*layer.shape[:2], 1, 1)
     largest = (np.abs(layer.matrix()) * gain).max(1).max(-1).ravel()
     return np.asarray(largest / ((largest * width).max() or 1))
 
 
-def _grid(group: Sequence[Layer], seen: Summary, is_padded: bool) -> Grid:
+def _grid(group: Sequence[LinearLayer], seen: Summary, is_padded: bool) -> Grid:
     is_signed = bool(seen.low.min() < 0)
     # Padding is the code 0, which therefore has to mean zero.
     is_shifted = is_signed and not is_padded
@@ -158,7 +158,7 @@ def _headroom(seen: Summary, is_signed: bool) -> float:
     return float(min(1 + _RECTIFIED_ROOM / np.sqrt(active), _MOST_ROOM))
 
 
-def _rounded(layer: Layer, grid: Grid, observed: Observations) -> Rounded:
+def _rounded(layer: LinearLayer, grid: Grid, observed: Observations) -> Rounded:
     groups, _, width, taps = layer.shape
     exact = layer.matrix() * grid.step.astype(np.float32).reshape(groups, 1, width, 1)
     step = np.abs(exact).max((2, 3), keepdims=True) / 127

@@ -13,10 +13,12 @@ from jax.extend.core import JaxprEqn, Var
 from jaxkernels._src.accelerate.quantize import channels, nans, replay
 from jaxkernels._src.accelerate.quantize.calibration import Grid, Plan, Rounded
 from jaxkernels._src.accelerate.quantize.channels import Channels
-from jaxkernels._src.accelerate.quantize.layers import Layer, Numbers
+from jaxkernels._src.accelerate.quantize.layers import LinearLayer, Numbers
 from jaxkernels._src.accelerate.quantize.networks import Network
 from jaxkernels._src.graph import editing
 from jaxkernels._src.graph.equations import Atom, kind, type_of
+
+_KEEP_VALUES = "pad", "reshape", "transpose", "squeeze", "convert_element_type"
 
 
 def run(network: Network, plan: Plan, *args: Any) -> list[Any]:
@@ -44,9 +46,17 @@ def nearest_code(x: Any, dtype: Any) -> Any:
     return lax.min(lax.max(rounded, np.float32(limits.min)), np.float32(limits.max))
 
 
+def _as_code(x: Any, grid: Grid) -> Any:
+    return lax.convert_element_type(nearest_code(x, grid.dtype), grid.dtype)
+
+
 def multiply_add(x: Any, factor: Numbers, term: Numbers) -> Any:
     x = lax.convert_element_type(x, np.float32) * factor.astype(np.float32)
     return x + term.astype(np.float32) if term.any() else x
+
+
+def _rounded_to(grid: Grid, own: Channels, x: Any) -> Any:
+    return _as_code(multiply_add(x, 1 / grid.step[own], grid.zero[own]), grid)
 
 
 class _Writing(replay.Replay):
@@ -73,19 +83,12 @@ class _Writing(replay.Replay):
         }
         self._narrow = self._only_read_as_codes()
 
-    def _with_the_same_values(self, layer: Layer) -> Iterator[tuple[Any, Channels]]:
+    def _with_the_same_values(self, layer: LinearLayer) -> Iterator[tuple[Any, Channels]]:
         """The arrays that the range of the layer's input holds. A pool's input reaches lower."""
         for array, own in self.network.path(layer):
             if type_of(array).size == type_of(layer.x).size:
                 yield array, own
-            eqn = self._graph.producer(array)
-            if eqn and kind(eqn) not in (
-                "pad",
-                "reshape",
-                "transpose",
-                "squeeze",
-                "convert_element_type",
-            ):
+            if not self._graph.producer(array, *_KEEP_VALUES):
                 return
 
     def _is_residual(self, eqn: JaxprEqn, atom: Atom) -> bool:
@@ -121,24 +124,22 @@ class _Writing(replay.Replay):
 
     def _code(self, atom: Atom, grid: Grid, own: Channels) -> Any:
         if not isinstance(atom, Var):
-            return self._new_code(atom, None, grid, own)
+            return _rounded_to(grid, own, self.read(atom))
         if (key := (atom, grid, own.shape, own.tobytes())) not in self._codes:
-            eqn = self._graph.producer(atom)
-            is_free = eqn is not None and channels.is_move(eqn)
-            self._codes[key] = self._new_code(
-                atom, eqn if atom in self._narrow or is_free else None, grid, own
-            )
+            self._codes[key] = self._new_code(atom, grid, own)
         return self._codes[key]
 
-    def _new_code(self, atom: Atom, eqn: JaxprEqn | None, grid: Grid, own: Channels) -> Any:
-        if eqn and not self._has_sums(atom) and (earlier := self._passed(eqn, grid, own)):
+    def _new_code(self, array: Var, grid: Grid, own: Channels) -> Any:
+        eqn, is_private = self._graph.producer(array), array in self._narrow
+        rounds_earlier = eqn and (is_private or channels.is_move(eqn)) and array not in self._sums
+        if eqn and rounds_earlier and (earlier := self._passed(eqn, grid, own)):
             args = [self._code(a, grid, c) for a, c in zip(eqn.invars, earlier, strict=False)]
             if kind(eqn) == "pad":
                 return lax.pad(args[0], grid.dtype(0), eqn.params["padding_config"])
             return _moved(eqn, *args, *map(self.read, eqn.invars[len(args) :]))
         factor, term = 1 / grid.step[own], grid.zero[own]
-        scaled = self._scaled(atom, factor, term, atom in self._narrow, np.iinfo(grid.dtype).min)
-        return lax.convert_element_type(nearest_code(scaled, grid.dtype), grid.dtype)
+        floor = np.iinfo(grid.dtype).min
+        return _as_code(self._scaled(array, factor, term, is_private, floor), grid)
 
     def _has_sums(self, atom: Atom) -> bool:
         return isinstance(atom, Var) and atom in self._sums
@@ -207,16 +208,14 @@ class _Writing(replay.Replay):
     def _folded(self, result: Var) -> Any:
         return lax.convert_element_type(multiply_add(*self._sums[result]), type_of(result).dtype)
 
-    def _padded_code(self, layer: Layer, grid: Grid) -> Any:
+    def _padded_code(self, layer: LinearLayer, grid: Grid) -> Any:
         """The convolution itself would pad with the code 0, which on this `grid` is not zero."""
         x, params = self.read(layer.x), layer.eqn.params
         sides = dict(zip(params["dimension_numbers"].lhs_spec[2:], params["padding"], strict=True))
         padding: Any = [(*sides.get(axis, (0, 0)), 0) for axis in range(x.ndim)]
-        x = lax.pad(x, x.dtype.type(0), padding)
-        scaled = multiply_add(x, 1 / grid.step[layer.inputs], grid.zero[layer.inputs])
-        return lax.convert_element_type(nearest_code(scaled, grid.dtype), grid.dtype)
+        return _rounded_to(grid, layer.inputs, lax.pad(x, x.dtype.type(0), padding))
 
-    def layer(self, layer: Layer) -> Any:
+    def layer(self, layer: LinearLayer) -> Any:
         if (rounded := self._rounded.get(layer)) is None:
             reason = layer.refusal or self.setting.get(layer.key, "the samples did not reach it")
             with jax.named_scope(f"float: {reason}"):
@@ -239,7 +238,7 @@ class _Writing(replay.Replay):
         unfolded = multiply_add(sums, rounded.step[layer.outputs], rounded.offset[layer.outputs])
         return lax.convert_element_type(unfolded, type_of(layer.eqn.outvars[0]).dtype)
 
-    def _keep_sums(self, layer: Layer, sums: Any, step: Numbers, offset: Numbers) -> None:
+    def _keep_sums(self, layer: LinearLayer, sums: Any, step: Numbers, offset: Numbers) -> None:
         own = layer.result_channels
         self._sums[layer.result] = (
             functools.reduce(lambda y, eqn: _moved(eqn, y), layer.moves, sums),

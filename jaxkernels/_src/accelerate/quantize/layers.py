@@ -25,7 +25,7 @@ _FEWEST_PRODUCTS = 1 << 16
 
 
 @dataclasses.dataclass(eq=False)
-class Layer:
+class LinearLayer:
     """`result` is `gain * moves(eqn) + bias`, for each output channel."""
 
     eqn: JaxprEqn
@@ -38,7 +38,7 @@ class Layer:
     outputs: Channels
     # Why it stays in floating point whatever the samples, if it does.
     refusal: str | None
-    # The same in the traces for all shapes.
+    # Tells it from the others, and is the same in the traces for all shapes.
     key: Hashable = None
     weight: Numbers = dataclasses.field(init=False)
     gain: Numbers = dataclasses.field(init=False)
@@ -111,9 +111,7 @@ class Layer:
             else:
                 given = value(operand).astype(np.float64)
                 with np.errstate(divide="ignore"):
-                    given = {"sub": np.negative, "div": np.reciprocal}.get(kind(eqn), np.array)(
-                        given
-                    )
+                    given = 1 / given if kind(eqn) == "div" else given
                 if np.broadcast(given, own).shape != own.shape or not np.isfinite(given).all():
                     return
                 vector = np.empty(own.size)
@@ -121,11 +119,11 @@ class Layer:
                 if kind(eqn) in ("mul", "div"):
                     self.gain, self.bias = self.gain * vector, self.bias * vector
                 else:
-                    self.bias = self.bias + vector
+                    self.bias = self.bias + (-vector if kind(eqn) == "sub" else vector)
             self.result, self.result_channels, self.moves = eqn.outvars[0], own, [*moves]
 
 
-def match(eqn: JaxprEqn, varying: Set[Var]) -> Layer | str:
+def match(eqn: JaxprEqn, varying: Set[Var]) -> LinearLayer | str:
     """For one of `PRODUCTS`. A string says why it stays in floating point."""
     types = [*map(type_of, (*eqn.invars, *eqn.outvars))]
     is_varying = [isinstance(atom, Var) and atom in varying for atom in eqn.invars]
@@ -159,10 +157,10 @@ def match(eqn: JaxprEqn, varying: Set[Var]) -> Layer | str:
     elif terms * 255 * 127 >= 1 << 31:
         refusal = "its sums could overflow 32 bits"
     shape = groups, outputs.size // groups, width, terms // width
-    return Layer(eqn, side, tuple(order), shape, inputs, outputs, refusal)
+    return LinearLayer(eqn, side, tuple(order), shape, inputs, outputs, refusal)
 
 
-def is_tiny(layer: Layer, images: int) -> bool:
+def is_tiny(layer: LinearLayer, images: int) -> bool:
     """In a batch of so many `images`, a layer with one row for each counts as with one in all."""
     rows = type_of(layer.eqn.outvars[0]).size // layer.outputs.size
     return bool(layer.weight.size * (rows if rows > images else 1) < _FEWEST_PRODUCTS)

@@ -6,14 +6,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import Jaxpr, Var
 
+from jaxkernels._src.accelerate.quantize import examples
 from jaxkernels._src.accelerate.quantize.networks import Network
 from jaxkernels._src.graph import editing
-from jaxkernels._src.graph.equations import kind, type_of
-
-# In the place of a stride: the examples have been combined, or have gone where we cannot follow.
-_MIXED, _LOST = -2, -1
+from jaxkernels._src.graph.equations import type_of
 
 
 def is_float(array: Any) -> bool:
@@ -21,110 +19,46 @@ def is_float(array: Any) -> bool:
 
 
 def restored(network: Network, args: Sequence[Any], results: list[Any]) -> list[Any]:
-    """`results`, with NaN for each example that is not finite in `args`.
-
-    The examples lie along an argument's first axis that the program keeps apart. If there is none,
-    the whole argument is one example.
-    """
+    """`results`, with NaN for each example that is not finite in `args`."""
     for argument, x in zip(network.arguments, args, strict=True):
-        shape = type_of(argument).shape
-        if not is_float(type_of(argument)) or 0 in shape:
+        if not is_float(type_of(argument)) or 0 in x.shape:
             continue
-        candidates = range(shape.index(1) if 1 in shape else len(shape))
-        strides = [_strides(network, argument, axis) for axis in candidates]
+        # A batch of one is a batch too, so no later axis holds the examples.
+        axes = range(x.shape.index(1) if 1 in x.shape else x.ndim)
+        strides = [_strides(network.jaxpr, argument, axis) for axis in axes]
         reached = editing.depending_on(network.jaxpr, [argument])
-        for place, result in enumerate(network.jaxpr.outvars):
-            if not (isinstance(result, Var) and result in reached and is_float(type_of(result))):
-                continue
-            y, apart = results[place], _are_finite(x, None)
-            for axis, found in enumerate(strides):
-                stride, count = found[result], shape[axis]
-                is_batch = not axis and y.shape[:1] == (count,) and count not in y.shape[1:]
-                if stride == _LOST and is_batch:
-                    stride = y.size // count
-                if stride > 0 and (own := _axis(y.shape, stride, count)):
-                    each = _are_finite(x, [a for a in range(len(shape)) if a != axis])
-                    apart = jnp.tile(jnp.repeat(each, own[1]), y.shape[own[0]] // (own[1] * count))
-                    apart = apart.reshape(-1, *[1] * (y.ndim - own[0] - 1))
-                    break
-            results[place] = jnp.where(apart, y, np.nan)
+        for i, result in enumerate(network.jaxpr.outvars):
+            if isinstance(result, Var) and result in reached and is_float(type_of(result)):
+                is_kept = _where_finite(x, type_of(result).shape, [own[i] for own in strides])
+                results[i] = jnp.where(is_kept, results[i], np.nan)
     return results
+
+
+def _strides(jaxpr: Jaxpr, argument: Var, axis: int) -> examples.Strides:
+    """Those in the results, if the examples lie along this `axis` of `argument`."""
+    shape = type_of(argument).shape
+    inputs = [math.prod(shape[axis + 1 :]) if v is argument else None for v in jaxpr.invars]
+    return examples.follow(jaxpr, inputs, shape[axis])
+
+
+def _where_finite(x: Any, shape: Sequence[int], strides: examples.Strides) -> Any:
+    """Where a result of this `shape` belongs to finite examples. It has a stride for each axis.
+
+    The examples lie along the first axis of `x` that the program keeps apart. If there is none,
+    all of `x` is one example.
+    """
+    for axis, (count, stride) in enumerate(zip(x.shape, strides, strict=False)):
+        # A batch that is cut into pieces or padded on its way is still the leading axis.
+        if stride == examples.LOST and axis == 0 and shape[:1] == (count,):
+            stride = math.prod(shape[1:])
+        if stride and (own := examples.place(shape, stride, count)):
+            along, step = own
+            each = _are_finite(x, [a for a in range(x.ndim) if a != axis])
+            spread = jnp.tile(jnp.repeat(each, step), shape[along] // (step * count))
+            return spread.reshape(-1, *[1] * (len(shape) - along - 1))
+    return _are_finite(x, None)
 
 
 def _are_finite(x: Any, axes: Sequence[int] | None) -> Any:
     """As a sum of floats, which a sweep can take. `x - x` is NaN or 0."""
     return jnp.sum(x - x, axes) == 0
-
-
-def _axis(shape: Sequence[int], stride: int, count: int) -> tuple[int, int] | None:
-    """The axis that holds `count` examples, `stride` elements apart, and their step along it."""
-    for axis, size in enumerate(shape):
-        inner, rest = divmod(stride, math.prod(shape[axis + 1 :]) or 1)
-        if inner and not rest and size % (inner * count) == 0:
-            return axis, inner
-    return None
-
-
-def _strides(network: Network, argument: Var, axis: int) -> dict[Var, int]:
-    """How many elements lie from one index along that `axis` to the next, in each later array."""
-    shape = type_of(argument).shape
-    found = {argument: math.prod(shape[axis + 1 :])}
-    for eqn in network.graph.eqns:
-        known = [
-            (i, found[v]) for i, v in enumerate(eqn.invars) if isinstance(v, Var) and v in found
-        ]
-        for result in eqn.outvars if known else ():
-            strides = {_stride(eqn, result, *own, shape[axis]) for own in known}
-            found[result] = _MIXED if min(strides) > 0 and len(strides) > 1 else min(strides)
-    return found
-
-
-def _stride(eqn: JaxprEqn, result: Var, operand: int, stride: int, count: int) -> int:
-    name, params = kind(eqn), eqn.params
-    if stride < 0 or name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
-        return stride
-    old, new = type_of(eqn.invars[operand]).shape, getattr(result.aval, "shape", ())
-    if not (place := _axis(old, stride, count)):
-        return _LOST
-    axis, inner = place
-    size = old[axis]
-    if name == "transpose":
-        axis = params["permutation"].index(axis)
-    elif name == "broadcast_in_dim":
-        axis = params["broadcast_dimensions"][axis]
-    elif name == "conv_general_dilated":
-        if operand or axis != params["dimension_numbers"].lhs_spec[0]:
-            return _MIXED
-        axis = params["dimension_numbers"].out_spec[0]
-    elif name == "dot_general":
-        summed, batch = (axes[operand] for axes in params["dimension_numbers"])
-        if axis in summed:
-            return _MIXED
-        free = [a for a in range(len(old)) if a not in (*summed, *batch)]
-        first = len(new) - len(free) if operand else len(batch)
-        axis = batch.index(axis) if axis in batch else first + free.index(axis)
-    elif eqn.primitive.name.startswith(("reduce_", "arg")) and "axes" in params:
-        if axis in params["axes"]:
-            return _MIXED
-        axis -= sum(other < axis for other in params["axes"])
-    elif name == "stack":
-        axis += params["axis"] <= axis
-    elif name == "unstack" and axis != params["axis"]:
-        axis -= params["axis"] < axis
-    elif len(new) != len(old) or editing.bodies(eqn):
-        return _LOST
-    elif new[axis] != size:
-        # Whole batches may be joined and taken apart again, as for a flipped copy of each image.
-        places = [
-            new[axis],
-            *(type_of(atom).shape[axis] for atom in eqn.invars if type_of(atom).ndim == len(old)),
-        ]
-        if name == "slice" and (params["strides"] or [1] * len(old))[axis] == 1:
-            places.append(params["start_indices"][axis])
-        elif name not in ("concatenate", "split"):
-            return _LOST
-        if any(place % (inner * count) for place in places):
-            return _LOST
-    elif name == "rev" and axis in params["dimensions"]:
-        return _MIXED
-    return inner * math.prod(new[axis + 1 :])

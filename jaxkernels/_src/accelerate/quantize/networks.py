@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,10 +12,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from jaxkernels._src.accelerate import watch
+from jaxkernels._src.accelerate import control_flow, folding, watch
 from jaxkernels._src.accelerate.quantize import channels, layers
 from jaxkernels._src.accelerate.quantize.channels import Channels
-from jaxkernels._src.accelerate.quantize.layers import Layer, Numbers
+from jaxkernels._src.accelerate.quantize.layers import LinearLayer, Numbers
 from jaxkernels._src.accelerate.rules import resize_steps
 from jaxkernels._src.graph import building, editing, flattening, simplifying
 from jaxkernels._src.graph.building import Replacement
@@ -28,21 +28,16 @@ from jaxkernels._src.native import primitive
 class Network:
     """`weights` are the values of some of the inputs of `jaxpr`, by their places."""
 
-    def __init__(
-        self,
-        jaxpr: Jaxpr,
-        weights: Mapping[int, Any],
-        uses: collections.Counter[Hashable] | None = None,
-    ) -> None:
+    def __init__(self, jaxpr: Jaxpr, weights: Mapping[int, Any]) -> None:
         self.jaxpr = _plain(jaxpr, weights)
         self.graph = Graph(self.jaxpr)
         self.weights = {self.jaxpr.invars[place]: value for place, value in weights.items()}
         self.arguments = [v for v in self.jaxpr.invars if v not in self.weights]
-        self.varying = _varying(self.jaxpr, weights)
+        self.varying = folding.not_fixed(self.jaxpr, self.arguments)
         eqns = [eqn for eqn in self.graph.eqns if not self.varying.isdisjoint(eqn.outvars)]
         constants = Constants(self.graph)
 
-        def match(eqn: JaxprEqn) -> Layer | str:
+        def match(eqn: JaxprEqn) -> LinearLayer | str:
             read = resize_steps.READERS["dot_general"]
             is_resize = kind(eqn) == "dot_general" and read(eqn, self.graph, constants)
             return "it is a resize" if is_resize else layers.match(eqn, self.varying)
@@ -54,7 +49,7 @@ class Network:
             if eqn.primitive.name in layers.PRODUCTS and _is_inexact(eqn.invars[0])
         }
         self.bodies: dict[int, list[Network]] = {}
-        every = [own for own in self.products.values() if isinstance(own, Layer)]
+        every = [own for own in self.products.values() if isinstance(own, LinearLayer)]
         # Those that may be rounded.
         self.layers = [layer for layer in every if not layer.refusal]
         loops = [eqn for eqn in eqns if _can_enter(eqn)]
@@ -63,20 +58,14 @@ class Network:
             wanted += [a for _, a in layer.followers(self.graph, self.varying) if a is not None]
         wanted += [atom for eqn in loops for atom in self._fixed(eqn).values()]
         value = self._evaluated(wanted)
-        uses = collections.Counter() if uses is None else uses
         for layer in every:
             layer.fold(self.graph, self.varying, value)
-        for layer in self.layers:
-            contents = watch.digest(layer.matrix())
-            layer.key = contents, uses[contents]
-            uses[contents] += 1
         for eqn in loops:
             known = {
                 place: np.broadcast_to(value(atom), type_of(atom).shape)
                 for place, atom in self._fixed(eqn).items()
             }
-            bodies = editing.bodies(eqn)[kind(eqn) == "while" :]
-            self.bodies[id(eqn)] = [Network(body, known, uses) for body in bodies]
+            self.bodies[id(eqn)] = [Network(body, known) for body in control_flow.bodies(eqn)]
 
     def nested(self) -> Iterator["Network"]:
         """This one, and those of its loops and conditionals."""
@@ -84,7 +73,7 @@ class Network:
         for body in itertools.chain(*self.bodies.values()):
             yield from body.nested()
 
-    def path(self, layer: Layer) -> list[tuple[Any, Channels]]:
+    def path(self, layer: LinearLayer) -> list[tuple[Any, Channels]]:
         """The layer's input, and then each array that could be rounded in the last one's place."""
         found = [(layer.x, layer.inputs)]
         while eqn := self.graph.producer(found[-1][0]):
@@ -96,7 +85,7 @@ class Network:
 
     def _fixed(self, eqn: JaxprEqn) -> dict[int, Atom]:
         """The weights that `eqn` passes to its bodies unchanged, by their places there."""
-        first, carried, _ = parts(eqn)
+        first, carried, _ = control_flow.places(eqn)
         return {
             place: atom
             for place, atom in enumerate(eqn.invars[first:carried])
@@ -106,13 +95,7 @@ class Network:
     def _evaluated(self, atoms: Sequence[Atom]) -> Callable[[Atom], Numbers]:
         """Gives the value of each of these fixed `atoms`, with size 1 along what is broadcast."""
         sources = editing.variables(self.graph.source(atom)[0] for atom in atoms)
-        missing = [v for v in dict.fromkeys(sources) if v not in self.weights]
-        values = dict(self.weights)
-        if missing:
-            pure = [eqn for eqn in self.graph.eqns if not eqn.effects]
-            program = editing.pruned(editing.build(self.jaxpr, self.weights, pure, missing))
-            results = jax.jit(functools.partial(editing.evaluate, program))(*values.values())
-            values |= zip(missing, results, strict=True)
+        values = folding.computed(self.jaxpr, sources, self.weights)
 
         def value(atom: Atom) -> Numbers:
             source, view = self.graph.source(atom)
@@ -130,14 +113,19 @@ class Network:
         return value
 
 
-def parts(eqn: JaxprEqn) -> tuple[int, int, int]:
-    """Where a body's constants, what is carried and what is sliced start among `eqn`'s inputs."""
-    count = len(eqn.invars)
-    if kind(eqn) == "cond":
-        return 1, count, count
-    if kind(eqn) == "while":
-        return eqn.params["cond_nconsts"], count - len(eqn.outvars), count
-    return 0, *editing.scan_places(eqn)
+def of(jaxpr: Jaxpr, weights: Sequence[Any]) -> Network:
+    """The network of a whole function, which takes `weights` first. Its layers get their keys."""
+    with jax.core.eval_context():
+        network = Network(jaxpr, dict(enumerate(weights)))
+    uses = collections.defaultdict(list)
+    for layer in (layer for inner in network.nested() for layer in inner.layers):
+        form = layer.weight.shape, layer.order, layer.spacing
+        uses[watch.digest(layer.matrix()), form].append(layer)
+    # If a weight has more or fewer uses than in the samples, there is no telling which is which.
+    for weight, users in uses.items():
+        for number, layer in enumerate(users):
+            layer.key = weight, number, len(users)
+    return network
 
 
 def _is_inexact(atom: Atom) -> bool:
@@ -145,20 +133,7 @@ def _is_inexact(atom: Atom) -> bool:
 
 
 def _can_enter(eqn: JaxprEqn) -> bool:
-    return (
-        kind(eqn) in ("scan", "while", "cond")
-        and flattening.is_layer(eqn)
-        # Under `vmap`, a condition may have one answer for each example.
-        and not (kind(eqn) == "while" and type_of(editing.bodies(eqn)[0].outvars[0]).shape)
-        and all(isinstance(a.aval, jax.core.ShapedArray) for a in (*eqn.invars, *eqn.outvars))
-        and not any(body.constvars for body in editing.bodies(eqn))
-    )
-
-
-def _varying(jaxpr: Jaxpr, weights: Mapping[int, Any]) -> set[Var]:
-    arguments = [v for place, v in enumerate(jaxpr.invars) if place not in weights]
-    after_effects = [v for eqn in jaxpr.eqns if eqn.effects for v in eqn.outvars]
-    return editing.depending_on(jaxpr, [*arguments, *after_effects])
+    return control_flow.can_rebuild(eqn) and flattening.is_layer(eqn)
 
 
 def _plain(jaxpr: Jaxpr, weights: Mapping[int, Any]) -> Jaxpr:
@@ -169,23 +144,26 @@ def _plain(jaxpr: Jaxpr, weights: Mapping[int, Any]) -> Jaxpr:
         if operation and operation.name.startswith(("conv", "max_pool")):
             run = functools.partial(primitive.over_depth, operation.on_xla, eqn.params["depth"])
             return Replacement(run, eqn.invars)
+        if kind(eqn) == "deferred":
+            return Replacement(functools.partial(editing.evaluate, eqn.params["jaxpr"]), eqn.invars)
         if kind(eqn) == "scan" and _can_enter(eqn) and eqn.params["length"]:
-            sliced = editing.variables(eqn.invars[parts(eqn)[2] :])
+            sliced = editing.variables(eqn.invars[control_flow.places(eqn)[2] :])
             # Each step has its own weights, and so needs its own ranges and its own choice of type.
             if any(v not in varying and type_of(v).ndim > 2 for v in sliced):
                 return Replacement(functools.partial(_unrolled, eqn), eqn.invars)
         return None
 
     flat = flattening.flattened(jaxpr)
-    while (
-        new := building.rewritten(flat, functools.partial(rule, _varying(flat, weights)))
-    ) is not flat:
+    while True:
+        arguments = [v for place, v in enumerate(flat.invars) if place not in weights]
+        new = building.rewritten(flat, functools.partial(rule, folding.not_fixed(flat, arguments)))
+        if new is flat:
+            return simplifying.shared(flat)
         flat = new
-    return simplifying.shared(flat)
 
 
 def _unrolled(eqn: JaxprEqn, *inputs: Any) -> list[Any]:
-    (body,), (_, carried, sliced) = editing.bodies(eqn), parts(eqn)
+    (body,), (_, carried, sliced) = editing.bodies(eqn), control_flow.places(eqn)
     state, direction = inputs[carried:sliced], -1 if eqn.params["reverse"] else 1
     ys = []
     for step in range(eqn.params["length"])[::direction]:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxkernels._src.accelerate.quantize.channels import Channels
-from jaxkernels._src.accelerate.quantize.layers import Layer, Numbers
+from jaxkernels._src.accelerate.quantize.layers import LinearLayer, Numbers
 from jaxkernels._src.accelerate.quantize.replay import Replay
 from jaxkernels._src.graph.equations import kind
 
@@ -72,7 +72,7 @@ class Observations:
         self._scatters: dict[Hashable, Scatter] = {}
         self._lock = threading.Lock()
 
-    def add(self, layer: Layer, x: Any) -> None:
+    def add(self, layer: LinearLayer, x: Any) -> None:
         x, key = np.asarray(x).astype(np.float32, copy=False), layer.key
         with self._lock, np.errstate(all="ignore"):
             new = Summary.of(x, layer.inputs)
@@ -84,11 +84,11 @@ class Observations:
                     self._scatters[key] = Scatter(rows.mean(0))
                 self._scatters[key].add(rows)
 
-    def covariance(self, layer: Layer) -> Numbers | None:
+    def covariance(self, layer: LinearLayer) -> Numbers | None:
         return self._scatters[layer.key].covariance() if layer.key in self._scatters else None
 
 
-def _some_rows(layer: Layer, x: Numbers, seed: int) -> Numbers | None:
+def _some_rows(layer: LinearLayer, x: Numbers, seed: int) -> Numbers | None:
     """What some of the layer's sums read, each in the order of the weight's `matrix`."""
     groups, _, width, taps = layer.shape
     if groups > 1 or layer.spacing > 1 or width * taps > _LONGEST_ROW:
@@ -119,7 +119,7 @@ class Observing(Replay):
 
     setting: Observations
 
-    def layer(self, layer: Layer) -> Any:
+    def layer(self, layer: LinearLayer) -> Any:
         x = self.read(layer.x)
         jax.debug.callback(functools.partial(self.setting.add, layer), x)
         return layer.apply(x, self.read(layer.eqn.invars[layer.side]))

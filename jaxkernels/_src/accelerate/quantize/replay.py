@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jaxkernels._src.accelerate.quantize import networks
-from jaxkernels._src.accelerate.quantize.layers import Layer
+from jaxkernels._src.accelerate import control_flow
+from jaxkernels._src.accelerate.quantize.layers import LinearLayer
 from jaxkernels._src.accelerate.quantize.networks import Network
 from jaxkernels._src.graph import editing
-from jaxkernels._src.graph.equations import Atom, kind, type_of
+from jaxkernels._src.graph.equations import Atom, type_of
 
 
 def lean_trace(function: Callable[..., Any], *types: Any) -> tuple[Jaxpr, list[Any]]:
@@ -48,14 +47,19 @@ class Replay:
     def read(self, atom: Atom) -> Any:
         return atom.val if isinstance(atom, Literal) else self.values[atom]
 
-    def layer(self, layer: Layer) -> Any:
+    def layer(self, layer: LinearLayer) -> Any:
         raise NotImplementedError
 
     def equation(self, eqn: JaxprEqn) -> Sequence[Any]:
-        if isinstance(layer := self.network.products.get(id(eqn)), Layer) and not layer.refusal:
+        if (
+            isinstance(layer := self.network.products.get(id(eqn)), LinearLayer)
+            and not layer.refusal
+        ):
             return [self.layer(layer)]
         args = [*map(self.read, eqn.invars)]
-        return self._control_flow(eqn, args) if id(eqn) in self.network.bodies else bind(eqn, *args)
+        if bodies := self.network.bodies.get(id(eqn)):
+            return control_flow.run(eqn, [functools.partial(self._body, b) for b in bodies], args)
+        return bind(eqn, *args)
 
     def run(self, *args: Any) -> list[Any]:
         self.values.update(zip(self.network.arguments, args, strict=True))
@@ -71,23 +75,3 @@ class Replay:
         run = type(self)(network, self.setting).run
         jaxpr, constants = lean_trace(run, *map(type_of, network.arguments))
         return editing.evaluate(jaxpr, *constants, *args)
-
-    def _control_flow(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        first, carried, sliced = networks.parts(eqn)
-        constants, start = args[first:carried], args[carried:sliced]
-        bodies = [
-            functools.partial(self._body, body, *constants) for body in self.network.bodies[id(eqn)]
-        ]
-        if kind(eqn) == "cond":
-            return list(lax.switch(args[0], bodies))
-        if kind(eqn) == "while":
-            goes_on = functools.partial(editing.evaluate, editing.bodies(eqn)[0], *args[:first])
-            return lax.while_loop(lambda s: goes_on(*s)[0], lambda s: bodies[0](*s), start)
-
-        def step(state: list[Any], slices: list[Any]) -> Any:
-            results = bodies[0](*state, *slices)
-            return results[: len(state)], results[len(state) :]
-
-        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        state, ys = lax.scan(step, start, args[sliced:], **options)
-        return [*state, *ys]

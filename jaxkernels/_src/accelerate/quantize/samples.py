@@ -41,7 +41,7 @@ class Samples:
 def compiled(network: Network, function: Callable[..., Any], *others: Any) -> Callable[..., Any]:
     """`function` on our kernels. It takes the network's arguments, then arrays like `others`."""
     jaxpr, constants = replay.lean_trace(function, *map(type_of, network.arguments), *others)
-    program = prepared.Program(
+    program = prepared.PreparedProgram(
         "quantize", tracing.Trace(jaxpr, constants, list), Packer(rewrite, 0)
     )
     return lambda *args: program(jax.tree.leaves(args), is_transformed=False)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxkernels._src.accelerate.quantize import integers, samples
 from jaxkernels._src.accelerate.quantize.calibration import Plan, Rounded
-from jaxkernels._src.accelerate.quantize.layers import Layer
+from jaxkernels._src.accelerate.quantize.layers import LinearLayer
 from jaxkernels._src.accelerate.quantize.networks import Network
 from jaxkernels._src.accelerate.quantize.replay import Replay
 from jaxkernels._src.accelerate.quantize.samples import Sample, Samples
@@ -58,7 +58,7 @@ class _Simulating(Replay):
 
     setting: tuple[Plan, dict[Hashable, Any]]
 
-    def layer(self, layer: Layer) -> Any:
+    def layer(self, layer: LinearLayer) -> Any:
         plan, switches = self.setting
         x = self.read(layer.x)
         if not isinstance(rounded := plan.get(layer.key), Rounded):
@@ -71,7 +71,7 @@ class _Simulating(Replay):
         return y + offset.reshape(layer.outputs.shape).astype(y.dtype)
 
 
-def _switch(layer: Layer, rounded: Any = None) -> Any:
+def _switch(layer: LinearLayer, rounded: Any = None) -> Any:
     """The arguments that leave `layer` exact, or make it as `rounded`."""
     weight, offset = layer.weight, np.zeros(layer.outputs.size)
     if rounded:
