@@ -122,6 +122,17 @@ def test_export_gives_the_same(run):
     assert distance(jax.export.export(run)(IMAGES).call(IMAGES), run(IMAGES)) < 1e-3
 
 
+def test_export_for_any_batch():
+    def model(x):
+        x = lax.map(lambda image: conv(image[None], WEIGHTS["block"])[0], x)
+        return x.reshape(x.shape[0], -1) @ kernel(0, 1024, 64)
+
+    run, x = quantize(model, samples=[normal(0, 16, 8, 8, 16)]), normal(1, 3, 8, 8, 16)
+    images = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8, 8, 16"), np.float32)
+    assert types(run, x) == ["int8", "int8"]
+    assert distance(jax.export.export(run)(images).call(x), run(x)) < 1e-3
+
+
 def test_derivatives_are_refused(run):
     with pytest.raises(TypeError, match="cannot be differentiated"):
         jax.grad(lambda x: run(x).sum())(IMAGES)
@@ -256,6 +267,13 @@ def test_a_large_example_in_a_half_type_is_finite(dtype):
 def test_a_constant_that_is_joined_to_a_layers_input():
     token, weight = normal(0, 1, 64), kernel(1, 64, 64)
     checked(jax.jit(lambda x: jnp.concatenate([token, x]) @ weight), shape=(32, 64), layers=1)
+
+
+def test_a_pad_that_joins_empty_arrays():
+    def model(x):
+        return conv(jnp.pad(x, [(0, 0), (0, 1), (1, 1), (0, 0)], "edge"), kernel(0, 3, 3, 16, 16))
+
+    checked(model, shape=(2, 12, 12, 16), layers=1)
 
 
 def test_a_function_that_is_accelerated_in_bfloat16():

@@ -66,6 +66,8 @@ def scan(eqn: JaxprEqn, step: Body, start: Sequence[Any], stacks: Sequence[Any])
         results = list(step(*state, *slices))
         return results[: len(state)], results[len(state) :]
 
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    state, stacked = lax.scan(in_pairs, list(start), list(stacks), **options)
+    # A symbolic length cannot be passed.
+    length = None if stacks else eqn.params["length"]
+    options = {name: eqn.params[name] for name in ("reverse", "unroll")}
+    state, stacked = lax.scan(in_pairs, list(start), list(stacks), length, **options)
     return [*state, *stacked]

@@ -10,12 +10,8 @@ def has_nnx() -> bool:
 
 
 def has_keras() -> bool:
-    keras = sys.modules.get("keras")
-    return hasattr(keras, "StatelessScope") and keras is not None and _runs_on_jax(keras)
-
-
-def _runs_on_jax(keras: Any) -> bool:
-    return bool(keras.config.backend() == "jax")
+    keras: Any = sys.modules.get("keras")
+    return hasattr(keras, "StatelessScope") and bool(keras.config.backend() == "jax")
 
 
 def nnx() -> types.ModuleType:

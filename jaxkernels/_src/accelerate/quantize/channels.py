@@ -35,7 +35,7 @@ def _reshaped(channels: Channels, old: Sequence[int], new: Sequence[int]) -> Cha
         return channels.reshape([1] * len(new))
     before, after = math.prod(old[: axes[0]]), math.prod(old[axes[-1] + 1 :])
     shape = [
-        size if math.prod(new[:axis]) >= before and math.prod(new[axis + 1 :]) >= after else 1
+        size if math.prod(new[:axis]) % before == 0 == math.prod(new[axis + 1 :]) % after else 1
         for axis, size in enumerate(new)
     ]
     fits = math.prod(shape) == channels.size == math.prod(old) // (before * after)
@@ -79,6 +79,8 @@ def of_arguments(graph: Graph, eqn: JaxprEqn, channels: Channels) -> list[Channe
         return []
     name, params, axes = kind(eqn), eqn.params, _axes(channels)
     source, result = type_of(eqn.invars[0]).shape, type_of(eqn.outvars[0]).shape
+    if 0 in result:
+        return []
     if _is_reshape(eqn):
         found = _reshaped(channels, result, source)
         return [] if found is None else [found]

@@ -4,6 +4,7 @@ Where they lie in an array is one number, a stride: the element at flat index `i
 `i // stride % count`. A reshape leaves that as it is, even one that joins examples and windows.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
@@ -61,13 +62,12 @@ def _of_results(eqn: JaxprEqn, given: Strides, count: int) -> Strides:
         return _of_control_flow(eqn, given, count)
     if kind(eqn) in ("jit", "remat2"):
         return follow(flattening.flattened(editing.bodies(eqn)[0]), given, count)
-    singles = [s for s in given if s and s <= _ONLY]
-    if kind(eqn) in ("concatenate", "stack") and len({*singles}) > 1:
-        axis, shape = eqn.params.get("axis", eqn.params.get("dimension")), _shape(eqn.outvars[0])
-        is_batch = (
-            given == [*range(_ONLY, _ONLY - count, -1)] and len({*map(_shape, eqn.invars)}) == 1
-        )
-        return [math.prod(shape[axis:]) // count if is_batch else LOST]
+    if kind(eqn) in ("concatenate", "stack") and len({s for s in given if s and s <= _ONLY}) > 1:
+        # The examples were computed one by one. In their order, they are a batch again.
+        sizes = {_shape(atom) for atom in eqn.invars}
+        is_batch = given == [_ONLY - k for k in range(count)] and len(sizes) == 1
+        axis = eqn.params["axis" if kind(eqn) == "stack" else "dimension"]
+        return [math.prod(_shape(eqn.outvars[0])[axis:]) // count if is_batch else LOST]
     return [
         _joined(s and _stride(eqn, i, result, s, count) for i, s in enumerate(given))
         for result in range(len(eqn.outvars))
@@ -122,20 +122,26 @@ def _stride(eqn: JaxprEqn, operand: int, result: int, stride: int, count: int) -
     if (after := _axis(eqn, operand, axis, len(new))) < 0:
         return after
     if new[after] != old[axis]:
-        if name == "slice" and (params["strides"] or [1] * len(old))[axis] == 1:
-            lengths = [params["start_indices"][axis]]
-        elif name == "split":
-            lengths = [sum(params["sizes"][:result])]
-        elif name in ("concatenate", "tile"):
-            lengths = [_shape(atom)[axis] for atom in eqn.invars]
-        else:
+        if not (offsets := _offsets(eqn, axis, result)):
             return LOST
-        if new[after] == step and lengths[0] % step == 0:
-            return int(_ONLY - lengths[0] // step % count)
+        if isinstance(count, int) and new[after] == step and offsets[0] % step == 0:
+            return _ONLY - offsets[0] // step % count
         # Whole batches may be joined and taken apart again, as for a flipped copy of each image.
-        if any(length % (step * count) for length in (*lengths, new[after])):
+        if any(offset % (step * count) for offset in (*offsets, new[after])):
             return LOST
     return step * math.prod(new[after + 1 :])
+
+
+def _offsets(eqn: JaxprEqn, axis: int, result: int) -> list[int]:
+    """Where along `axis` a result is cut out, or the pieces that are joined end. Else nothing."""
+    name, params = kind(eqn), eqn.params
+    if name == "slice" and (not params["strides"] or params["strides"][axis] == 1):
+        return [params["start_indices"][axis]]
+    if name == "split":
+        return [sum(params["sizes"][:result])]
+    if name in ("concatenate", "tile"):
+        return [*itertools.accumulate(_shape(atom)[axis] for atom in eqn.invars)]
+    return []
 
 
 def _axis(eqn: JaxprEqn, operand: int, axis: int, rank: int) -> int:

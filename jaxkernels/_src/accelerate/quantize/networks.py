@@ -144,6 +144,7 @@ def _plain(jaxpr: Jaxpr, weights: Mapping[int, Any]) -> Jaxpr:
         if operation and operation.name.startswith(("conv", "max_pool")):
             run = functools.partial(primitive.over_depth, operation.on_xla, eqn.params["depth"])
             return Replacement(run, eqn.invars)
+        # A function that is accelerated in bfloat16 has not been inlined.
         if kind(eqn) == "deferred":
             return Replacement(functools.partial(editing.evaluate, eqn.params["jaxpr"]), eqn.invars)
         if kind(eqn) == "scan" and _can_enter(eqn) and eqn.params["length"]:
