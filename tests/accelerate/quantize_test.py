@@ -205,7 +205,7 @@ _BATCHED = {
     "split": lambda x: jnp.concatenate([jnp.tanh(part) for part in jnp.split(x, 4)]),
     "update": lambda x: lax.fori_loop(0, 3, lambda i, y: y.at[:, i].set(y[:, i + 1]), x),
     "while": jax.vmap(lambda x: lax.while_loop(lambda y: y.max() > 1, jnp.tanh, x)),
-    "cond": lambda x: lax.cond(True, jnp.tanh, jnp.sin, x),
+    "cond": lambda x: lax.cond(x.max() > 0, jnp.tanh, jnp.sin, x),
     "gather": lambda x: x[:, np.arange(4), np.arange(4)],
     "sort": lambda x: jnp.take_along_axis(x, x.argsort(-1), -1).cumsum(1),
     "embed": lambda x: jnp.asarray(_MATRIX)[x.argmax(-1)],

@@ -79,7 +79,7 @@ def _of_control_flow(eqn: JaxprEqn, given: Strides, count: int) -> Strides:
     bodies = [*map(flattening.flattened, control_flow.bodies(eqn))]
     if kind(eqn) == "cond":
         branches = (follow(body, given[first:], count) for body in bodies)
-        return [_joined([given[0], *own]) for own in zip(*branches, strict=True)]
+        return [*map(_joined, zip(*branches, strict=True))]
     # Along the axis that a scan slices, as in `lax.map`, each step gets an example of its own.
     (body,), state, slices = bodies, given[carried:sliced], given[sliced:]
     by_step: Strides = [None] * len(body.outvars)
