@@ -177,6 +177,33 @@ class AlgorithmTest(support.TestCase):
         native_support.assert_same(ours, expected)
         self.assertEqual([kernel.split()[-1] for kernel in ours[2]], ["pointwise"] * 3)
 
+    @parameterized.parameters(5, 8)
+    def test_large_patches_of_few_channels(self, channels):
+        arrays = _arrays((1, 32, 48, channels), (16, 16), 64)
+        with forms.native(16):
+            ours, expected = _both(arrays, stride=16, channels_first=True)
+        native_support.assert_same(ours, expected)
+        self.assertEqual(ours[2][0], "conv2d stationary direct")
+
+    @parameterized.parameters(*_LANES)
+    def test_bytes_to_a_single_output(self, lanes):
+        def layer(x, weight):
+            numbers = "NHWC", "HWIO", "NHWC"
+            return lax.conv_general_dilated(
+                x,
+                weight,
+                (1, 1),
+                "VALID",
+                dimension_numbers=numbers,
+                preferred_element_type="int32",
+            )
+
+        x, weight = support.random((2, 9, 11, 3), "int8"), np.full((1, 1, 3, 1), -128, np.int8)
+        with forms.native(lanes):
+            lowered = jax.jit(jk.accelerate(layer)).lower(x, weight)
+        self.assertLen(native_support.kernels(lowered), 1)
+        np.testing.assert_array_equal(lowered.compile()(x, weight), x.astype(int) @ weight[0, 0])
+
     @parameterized.parameters("highest", lax.DotAlgorithmPreset.F32_F32_F32)
     def test_the_highest_precision_is_direct(self, precision):
         convolve = functools.partial(jk.conv2d, padding=1, precision=precision)

@@ -47,8 +47,8 @@ class Sums:
     ) -> None:
         """Adds each row's input channels times one tap's `(inputs, width)` weights.
 
-        Only a tile along the outputs takes a `step` between channels, or a range of them, which
-        must start at a multiple of four. It calls `meanwhile` with the first and the count of the
+        Only a tile along the outputs takes a `step` between channels, or a range of them, whose
+        size comes from `Tile.chunk`. It calls `meanwhile` with the first and the count of the
         channels that it has just added.
         """
         tile = self._tile

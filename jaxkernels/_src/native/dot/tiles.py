@@ -76,6 +76,12 @@ class Tile:
             return ceil_div(self.groups * self.outputs, self.width)
         return self.groups * self.group_panels
 
+    def chunk(self, most: int) -> int:
+        """The size of even ranges of about `most` inputs, that `Sums.add_tap` can take."""
+        if self.inputs <= UNROLLED_INPUTS:
+            return self.inputs
+        return min(even_size(self.inputs, most, 4), self.inputs)
+
     def place(self, panel: Index) -> tuple[Index, Index]:
         """The first input channel and the first output channel of a panel."""
         if self.spans_groups:

@@ -111,7 +111,9 @@ class Problem:
         return dataclasses.replace(self, windows=windows, weight=self.weight.transposed)
 
     def dot(self, target: Target) -> instructions.Dot:
-        return instructions.choose(target, *self.dtypes)
+        dot = instructions.choose(target, *self.dtypes)
+        # Integers are summed only in vectors. A single output's sum must be exact in float32.
+        return instructions.FLOAT32 if dot.sums == "int32" and self.weight.shape[3] == 1 else dot
 
     @property
     def is_matrix_product(self) -> bool:

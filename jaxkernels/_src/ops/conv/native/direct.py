@@ -53,9 +53,8 @@ def plan(problem: Problem, target: Target) -> Plan:
     taps, inputs, groups, outputs = weight.shape
     used = math.prod(axis.most_taps for axis in axes)
     tile = tiles.choose(target, groups, inputs, outputs, used, problem.dot(target))
-    chunk, inputs = _CHUNK_WEIGHTS // tile.width, tile.inputs
-    if tile.along is Lanes.OUTPUTS:
-        inputs = min(even_size(inputs, chunk, 4), inputs)
+    chunk = _CHUNK_WEIGHTS // tile.width
+    inputs = tile.chunk(chunk) if tile.along is Lanes.OUTPUTS else tile.inputs
     chunk_taps = even_size(used, max(chunk // inputs, 1))
     pixels = _BLOCK_PIXELS // tile.rows * tile.rows
     sweep = tile.rows if weight.size * used // taps <= _FEW_WEIGHTS else pixels

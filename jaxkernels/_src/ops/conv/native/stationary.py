@@ -61,11 +61,10 @@ def plan(problem: Problem, target: Target, weights: Weights) -> Plan | None:
         return None
     if tile.dot.is_shifted or (dot.depth > 1 and not is_packed):
         return None
-    tile, inputs = dataclasses.replace(tile, rows=even_size(pixels, tile.rows)), tile.inputs
+    tile = dataclasses.replace(tile, rows=even_size(pixels, tile.rows))
 
     def chunked(taps: int, most_inputs: int, panels: int, is_copied: bool) -> Plan:
-        own = min(even_size(inputs, most_inputs, 4), inputs)
-        return Plan(regions.of(problem), tile, taps, own, panels, is_copied)
+        return Plan(regions.of(problem), tile, taps, tile.chunk(most_inputs), panels, is_copied)
 
     tap, row, _, column = layout.strides
     if is_packed:

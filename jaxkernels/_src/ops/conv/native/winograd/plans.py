@@ -151,7 +151,7 @@ def _forward(
     common = fallback, target, weights
     for single in _tilings(problem, target):
         transformed = 4 * single.points * single.depth.kernel * inputs * tile.panels * tile.width
-        chunk = even_size(inputs, _OWN_WEIGHTS // (tile.width * single.depth.kernel), 4)
+        chunk = tile.chunk(_OWN_WEIGHTS // (tile.width * single.depth.kernel))
         for tiling in _blockings(single, tile.rows, (12, 24, 48, 96, 192)):
             if 4 * tiling.points * tiling.input_frames * tiling.tiles * inputs > _MAX_BLOCK:
                 continue
@@ -160,7 +160,7 @@ def _forward(
             for panels in sorted({even_size(tile.group_panels, most) for most in widths}):
                 if transformed <= _MAX_SHARED or weights is Weights.EXPANDED:
                     yield Forward(tiling, own, panels, True, inputs, *common)
-                yield Forward(tiling, own, panels, False, min(chunk, inputs), *common)
+                yield Forward(tiling, own, panels, False, chunk, *common)
 
 
 @dataclasses.dataclass(frozen=True)
