@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import platform
 import re
 import sys
 from unittest import mock
@@ -301,6 +302,43 @@ class MemoryTest(native_process.TestCase):
         """
         grown = list(map(int, self.run_script(_POOLS, script)))
         self.assertLess(min(grown[6:]), 4 * grown[0])
+
+    @absltest.skipUnless(platform.libc_ver()[0] == "glibc", "Asks glibc what is allocated.")
+    def test_a_thread_has_one_scratch_until_it_ends(self):
+        script = """
+            import ctypes, functools, threading, time
+            class Usage(ctypes.Structure):
+                _fields_ = [("counts", ctypes.c_int * 10)]
+            mallinfo = ctypes.CDLL(None).mallinfo
+            mallinfo.restype = Usage
+            def blocks():
+                counts = mallinfo().counts
+                return (counts[4] + counts[7]) / (2 << 20)  # Mapped, and in the heap.
+            def compiled(size):
+                pool = lambda x: jk.global_max_pool(x, rank=2, implementation="native")
+                return functools.partial(jax.jit(pool).lower(x[:1, :size]).compile(), x[:1, :size])
+            programs = [compiled(2)]
+        """
+        threads = """
+            programs.append(compiled(3))
+            barrier = threading.Barrier(41, timeout=60)
+            def serve():
+                # Such small programs run on the calling thread.
+                jax.block_until_ready([program() for program in programs])
+                barrier.wait(), barrier.wait()
+            before, threads = blocks(), [threading.Thread(target=serve) for _ in range(40)]
+            [thread.start() for thread in threads]
+            barrier.wait(), print(blocks() - before), barrier.wait()
+            # A thread frees its scratch a little after `join` would return.
+            deadline = time.monotonic() + 10
+            while blocks() - before > 4 and time.monotonic() < deadline:
+                time.sleep(0.01)
+            print(blocks() - before)
+        """
+        output = self.run_script(script, _SECOND_IMPORTS["forgotten"], threads)
+        during, after = map(float, output)
+        self.assertBetween(during, 36, 44)
+        self.assertLess(after, 4)
 
     def test_kernels_share_memory_maps(self):
         script = """

@@ -101,13 +101,13 @@ class MachOTest(native_process.TestCase):
             # On macOS, LLVM itself drops the underscore that Mach-O puts before a name.
             add = binding.add_symbol
             binding.add_symbol = lambda name, address: add(f"_{name}", address)
-            for name in ("calloc", "free", "memcpy", "memmove", "memset", "thread_switch"):
-                function = ctypes.CDLL(None)[name.replace("thread_switch", "sched_yield")]
-                add(f"_{name}", ctypes.cast(function, ctypes.c_void_p).value)
             ctypes.CDLL.sys_icache_invalidate = mock.Mock()
             platform.machine = lambda: "arm64"
             with mock.patch("sys.platform", "darwin"):
-                import jaxkernels
+                from jaxkernels._src.native import system
+            for name in (*system.MEMORY_FUNCTIONS, *system.THREAD_FUNCTIONS):
+                function = ctypes.CDLL(None)[name.replace("thread_switch", "sched_yield")]
+                add(f"_{name}", ctypes.cast(function, ctypes.c_void_p).value)
         """
         script = """
             from jaxkernels._src.native import loader

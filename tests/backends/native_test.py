@@ -17,7 +17,16 @@ from llvmlite import binding
 from native_support import kernels, kernels_of
 
 import jaxkernels as jk
-from jaxkernels._src.native import compiler, functions, ir, kernel, primitive, target, values
+from jaxkernels._src.native import (
+    compiler,
+    functions,
+    ir,
+    kernel,
+    primitive,
+    runtime,
+    target,
+    values,
+)
 from jaxkernels._src.native.control import loop
 from jaxkernels._src.native.refs import Ref
 
@@ -144,6 +153,38 @@ class WritingTest(support.TestCase):
         with forms.planned_for(dataclasses.replace(forms.TARGETS[8], threads=threads)):
             found = _run(write, (128,), np.float32, np.zeros(128, np.float32))
         np.testing.assert_array_equal(found, expected)
+
+    @parameterized.product(extra=(0, 16), serves_any_size=(False, True))
+    def test_private_scratch_up_to_a_threads_own_and_beyond(self, extra, serves_any_size):
+        size = runtime.THREAD_SCRATCH_BYTES // 4 + extra
+
+        def write(x, y):
+            if serves_any_size:
+                kernel.serve_any_size()
+            for task in kernel.parallel(x.size):
+                scratch = kernel.private(size)
+                for i in loop(size):
+                    scratch[i].store(x[task].load())
+                y[task].store(values.zeros(1))
+                for i in loop(size):
+                    y[task].add(scratch[i].load())
+
+        x = np.arange(1, 17, dtype=np.float32)
+        np.testing.assert_array_equal(_run(write, x.shape, x.dtype, x), x * size)
+        source = kernel.write(
+            write, [jax.ShapeDtypeStruct(x.shape, x.dtype)] * 2, 0, forms.TARGETS[8]
+        )
+        self.assertEqual(source.scratch_bytes[1], 4 * size * source.workers if extra else 0)
+
+    def test_the_checked_build_starts_each_task_with_nan_in_its_scratch(self):
+        def write(x, y):
+            for task in kernel.parallel(x.size):
+                scratch = kernel.private(1)
+                y[task].store(scratch.load())
+                scratch.store(x[task].load())
+
+        x = np.ones(40, np.float32)
+        np.testing.assert_array_equal(_run(write, x.shape, x.dtype, x), x * np.nan)
 
     def test_a_stage_sees_all_of_the_one_before(self):
         def write(x, y):

@@ -40,6 +40,8 @@ _process = vars(sys).setdefault(
         destination=for_good(c_void_p()),
         has_jump=False,
         has_site_type=False,
+        # Under which each thread keeps its scratch.
+        thread_key=functools.cache(system.new_thread_key),
     ),
 )
 
@@ -92,7 +94,7 @@ def _instantiate(frame: Any) -> int | None:
         raise RuntimeError(reason)
     if error := _register_site_type(frame):
         return error
-    site = loader.load(_attributes(frame.attrs))
+    site = loader.load(_attributes(frame.attrs), _process.thread_key())
     state = {"type_id": ctypes.addressof(_site_type), "state": ctypes.addressof(site)}
     if error := _ask_xla(
         frame, "State_Set", abi.SetState, ctx=frame.ctx, stage=abi.INSTANTIATE, **state

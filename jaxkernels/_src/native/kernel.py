@@ -19,7 +19,7 @@ import numpy.typing as npt
 
 from jaxkernels._src.native import huge_pages, ir, refs, runtime, values
 from jaxkernels._src.native.control import ceil_div, finish, when
-from jaxkernels._src.native.ir import I64, POINTER
+from jaxkernels._src.native.ir import I32, I64, POINTER
 from jaxkernels._src.native.parameters import Parameters
 from jaxkernels._src.native.refs import CACHE_LINE, Ref
 from jaxkernels._src.native.target import Target
@@ -263,14 +263,20 @@ def write(
             at = [p if size > 1 else 0 for p, size in zip(places, array.shape, strict=False)]
             whole = Ref.to(pointers[i], array.shape, array.dtype, checked=False)
             pointers[i] = whole[tuple(at)].pointer
-        own_part = refs.moved(pointers[-1], worker * sized(state.private_bytes))
-        pointers[-1] = values.where(
-            values.index(sized(int(is_large))) > 0, own_part, thread_scratch
-        )
+        part = refs.moved(pointers[-1], worker * sized(state.private_bytes))
+        has_part = values.index(sized(int(is_large))) > 0
+        pointers[-1] = values.where(has_part, part, thread_scratch)
+        if on.checked:
+            _fill_with_nan(pointers[-1], sized(state.private_bytes))
         operands = ", ".join(map(str, (local, worker, repeat * tasks, done, *pointers, block)))
         finish(Value(ir.current().run(f"call i64 @task({operands})"), I64))
     count, parameters = state.tasks * math.prod(repeats), bytes(state.parameters or b"")
     return Source(str(module), state.algorithms, count, workers, scratch, parameters)
+
+
+def _fill_with_nan(scratch: Value, size: Index) -> None:
+    """Exposes a task that reads what it has not written, which fresh memory's zeros would hide."""
+    values.call("memset", POINTER, scratch, values.constant(I32, 0xFF), values.index(size))
 
 
 def _write_task(

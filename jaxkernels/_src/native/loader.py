@@ -6,7 +6,6 @@ Stored programs hold these attributes, so their names and meanings must stay.
 import base64
 import collections
 import ctypes
-import functools
 import hashlib
 import threading
 import weakref
@@ -14,7 +13,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from jaxkernels._src.native import cache, compiler, cores, runtime, system, target
+from jaxkernels._src.native import cache, compiler, cores, runtime, target
 
 _Kept = TypeVar("_Kept")
 
@@ -33,7 +32,6 @@ _recent: collections.OrderedDict[int, str] = collections.OrderedDict()
 _libraries: weakref.WeakValueDictionary[int, compiler.Library] = weakref.WeakValueDictionary()
 _sites: list[tuple[runtime.Site, compiler.Library]] = for_good([])
 _sites_after_sweep = 0
-_thread_key = functools.cache(system.new_thread_key)
 
 
 def pack(text: str) -> str:
@@ -62,7 +60,7 @@ def build(text: str, *, serves_any_size: bool) -> dict[str, Any]:
     return {"code": code, "key": key, "instructions": " ".join(target.instructions())}
 
 
-def load(attributes: Mapping[str, Any]) -> runtime.Site:
+def load(attributes: Mapping[str, Any], thread_key: int) -> runtime.Site:
     """What the handler needs to run a call. It is freed some time after it is marked as dropped."""
     # Programs stored by version 0.1.0 do not say what they need.
     needed = attributes.get("instructions", "").split()
@@ -74,7 +72,7 @@ def load(attributes: Mapping[str, Any]) -> runtime.Site:
     key, workers = attributes["key"], min(attributes["workers"], cores.usable())
     with _lock:
         library = _libraries.get(key) or compiler.Library(unpack(attributes["code"]))
-        site = runtime.Site(library.address(f"k{key}"), attributes["tasks"], workers, _thread_key())
+        site = runtime.Site(library.address(f"k{key}"), attributes["tasks"], workers, thread_key)
         _libraries[key] = library
         _sites.append((site, library))
         _sweep()

@@ -157,13 +157,10 @@ def _thread_scratch(key: Value) -> Value:
     """Its address, or 0 if no memory is left."""
     block = Variable(values.call(system.GET_THREAD_VALUE, POINTER, key).cast("ptrtoint", I64))
     with when(block.value.equals(0)):
-        block.value = _allocate(THREAD_SCRATCH_BYTES + _SCRATCH_ALIGNMENT)
+        size = index(THREAD_SCRATCH_BYTES + _SCRATCH_ALIGNMENT)
+        block.value = values.call("malloc", POINTER, size).cast("ptrtoint", I64)
         values.call(system.SET_THREAD_VALUE, I32, key, _pointer(block.value))
     return (block.value + (_SCRATCH_ALIGNMENT - 1)) & -_SCRATCH_ALIGNMENT
-
-
-def _allocate(size: Index) -> Value:
-    return values.call("calloc", POINTER, index(1), index(size)).cast("ptrtoint", I64)
 
 
 def _work(job: Value, scratch: Value) -> None:
@@ -222,7 +219,8 @@ def _new_job(frame: Value, site: Value) -> Value:
     operands = _read(args, abi.Args.args)
     skipped = _read(_read(operands), abi.Buffer.dtype, I32).equals(abi.COMPLEX64).cast("zext", I64)
     inputs, outputs = _read(args, abi.Args.size) - skipped, _read(rets, abi.Rets.size)
-    job = _allocated(frame, _allocate((inputs + outputs) * _WORD + ctypes.sizeof(_Job)))
+    size = (inputs + outputs) * _WORD + ctypes.sizeof(_Job)
+    job = _allocated(frame, values.call("calloc", POINTER, index(1), size).cast("ptrtoint", I64))
     for first, count, buffers in (
         (index(0), inputs, operands + skipped * _WORD),
         (inputs, outputs, _read(rets, abi.Rets.rets)),

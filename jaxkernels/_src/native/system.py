@@ -34,6 +34,9 @@ GET_THREAD_VALUE, SET_THREAD_VALUE = (
     if sys.platform == "win32"
     else ("pthread_getspecific", "pthread_setspecific")
 )
+# What the handler and the kernels call on every system.
+MEMORY_FUNCTIONS = "calloc", "malloc", "free", "memcpy", "memmove", "memset"
+THREAD_FUNCTIONS = YIELD_THREAD, GET_THREAD_VALUE, SET_THREAD_VALUE
 
 _HWCAP, _HWCAP2 = 16, 26
 
@@ -57,8 +60,8 @@ if sys.platform == "win32":
         """Those that LLVM would look for in every DLL, among which are several C runtimes."""
         runtime = ctypes.CDLL("ucrtbase")
         return {
-            **{name: runtime[name] for name in ("calloc", "free", "memcpy", "memmove", "memset")},
-            **{n: _kernel32[n] for n in (YIELD_THREAD, GET_THREAD_VALUE, SET_THREAD_VALUE)},
+            **{name: runtime[name] for name in MEMORY_FUNCTIONS},
+            **{name: _kernel32[name] for name in THREAD_FUNCTIONS},
             # LLVM calls it to touch each page of a large stack frame, as Windows demands.
             "__chkstk": ctypes.WinDLL("ntdll")["__chkstk"],
         }
