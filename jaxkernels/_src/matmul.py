@@ -98,32 +98,27 @@ def plan(left: Side, right: Side, dot: Dot, target: Target, is_packed: bool) -> 
     most_rows = min(_BLOCK_WORDS // words, _BLOCK_ROWS)
     if is_packed:
         # Then more rows gain little, and these leave room for an input's whole rows.
-        most_rows = min(
-            most_rows, max(2 * _BLOCK_WORDS // tile.inputs - tile.rows, _BLOCK_ROWS // 3)
-        )
+        whole_rows = 2 * _BLOCK_WORDS // tile.inputs - tile.rows
+        most_rows = min(most_rows, max(whole_rows, _BLOCK_ROWS // 3))
     wanted = min(kernel.enough_tasks(target), batch * count * depth * columns // _TASK_PRODUCTS)
 
     def options() -> Iterator[Plan]:
         fewest = ceil_div(count, most_rows)
-        for parts in sorted(
-            {*range(fewest, fewest + target.threads + 1), *(fewest << i for i in range(6))}
-        ):
+        doubled = (fewest << i for i in range(6))
+        for parts in sorted({*range(fewest, fewest + target.threads + 1), *doubled}):
             rows = min(even_size(count, ceil_div(count, parts), tile.rows), count)
             most = tile.panels if words == tile.inputs else _BLOCK_WORDS // (rows * tile.span)
-            for splits in range(
-                1, min(tile.panels, 2 * wanted + 1 + tile.panels // max(most, 1)) + 1
-            ):
-                if (panels := ceil_div(tile.panels, splits)) <= max(most, 1):
+            most = max(most, 1)
+            for splits in range(1, min(tile.panels, 2 * wanted + 1 + tile.panels // most) + 1):
+                if (panels := ceil_div(tile.panels, splits)) <= most:
                     yield Plan(left, right, tile, rows, panels, words)
 
     def cycles(p: Plan) -> float:
         """For each word: a task's products, and its reading of both sides from beyond its cache."""
         vectors, tasks = p.panels * len(tile.starts), math.prod(p.tasks)
-        task = (
-            vectors * (ceil_div(p.rows, tile.rows) * tile.rows / 2 + 2) + 3 * p.rows / target.lanes
-        )
-        # Threads never run equally fast, which adds about a third of a task.
-        rounds = ceil_div(tasks, target.threads) + 0.3 * (wanted > 1)
+        height = ceil_div(p.rows, tile.rows) * tile.rows
+        task = vectors * (height / 2 + 2) + 3 * p.rows / target.lanes
+        rounds = ceil_div(tasks, target.threads) + kernel.STRAGGLING * (wanted > 1)
         return (task + 300 / tile.inputs) * rounds
 
     return min(options(), key=cycles)
@@ -178,9 +173,8 @@ def write(p: Plan, x: Input, weight: Ref, is_packed: bool, output: Output) -> No
     """Packed weights are `(panels, words, width)`. The results are `(batch, rows, columns)`."""
     tile, count = p.tile, p.left.outer.size
     y, row_tiles = output.places.reshape(-1, count, tile.outputs), ceil_div(p.rows, tile.rows)
-    packed = weight.view(
-        [tile.panels, tile.inputs, tile.width], [tile.inputs * tile.width, tile.width, 1]
-    )
+    shape = tile.panels, tile.inputs, tile.width
+    packed = weight.view(shape, [tile.inputs * tile.width, tile.width, 1])
     for task in kernel.parallel(math.prod(p.tasks)):
         batch, block, split = unravel(task, p.tasks)
         top = minimum(block * p.rows, count - p.rows)
@@ -192,10 +186,8 @@ def write(p: Plan, x: Input, weight: Ref, is_packed: bool, output: Output) -> No
         )
         copy = kernel.private(0 if is_packed else p.words, tile.width)
         for k in loop(0, tile.inputs, p.words):
-            rows, words = (
-                rows_from(k),
-                minimum(tile.inputs - k, p.words) if tile.inputs % p.words else p.words,
-            )
+            rows = rows_from(k)
+            words = minimum(tile.inputs - k, p.words) if tile.inputs % p.words else p.words
             is_first = not is_chunked or index(k).equals(0)
             is_last = not is_chunked or index(k + words).equals(tile.inputs)
             for panel, own, skipped in blocks.panels(tile, first, last):
@@ -204,18 +196,12 @@ def write(p: Plan, x: Input, weight: Ref, is_packed: bool, output: Output) -> No
                     weights = packed[panel, k:, skipped:]
                 else:
                     weights = copy[:, : own.width]
-                    _copy_chunk(
-                        p, weights.transpose(1, 0), right.starting(column, 0), k, tile.dot.weights
-                    )
+                    columns = right.starting(column, 0)
+                    _copy_chunk(p, weights.transpose(1, 0), columns, k, tile.dot.weights)
                 upcoming = _next_chunk(p, panel, k, words, first, last)
                 fetch = _prefetcher(p, packed if is_packed else right, weight, *upcoming)
                 for number, row, sums in blocks.multiply(own, rows, p.rows, weights, words, fetch):
-
-                    def locate(
-                        m: Index, corner: Ref = y[batch, top + row :, column], at: Index = column
-                    ) -> tuple[Ref, Index]:
-                        return corner[m], at
-
+                    locate = tiles.rows_at(y[batch, top + row :, column], column)
                     if output.tensors:
                         with when(is_last):
                             for m in range(tile.rows):

@@ -12,7 +12,7 @@ import jax
 from jaxkernels._src import dispatch
 from jaxkernels._src.expr import storage
 from jaxkernels._src.native import choice, launch, target
-from jaxkernels._src.ops.conv import plan, primitives
+from jaxkernels._src.ops.conv import plan
 from jaxkernels._src.ops.conv.native import bands
 from jaxkernels._src.ops.interpolate import xla as resize
 from jaxkernels._src.sampler import blocks
@@ -97,7 +97,7 @@ def _on_cpu(name, implementation):
 @contextlib.contextmanager
 def cpu():
     """What XLA runs on a CPU for large inputs."""
-    with _on_cpu("cpu", "xla"), mock.patch.object(primitives, "_FEW_PRODUCTS", 0):
+    with _on_cpu("cpu", "xla"), mock.patch.object(choice, "FEW_PRODUCTS", 0):
         yield
 
 

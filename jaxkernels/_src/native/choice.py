@@ -20,6 +20,10 @@ from jaxkernels._src.native import launch
 _Result = TypeVar("_Result")
 
 _PREFERENCE = "JAXKERNELS_IMPLEMENTATION"
+# Up to this many multiplications, XLA runs an operator in well under a millisecond, which does not
+# repay compiling a kernel. `accelerate` has a lower limit: its programs are compiled to be run many
+# times, and a layer that stays with XLA also takes no elementwise work into a kernel.
+FEW_PRODUCTS = 1 << 20
 SHARDED = (
     "a native kernel cannot be partitioned, so every device would gather the whole batch; call it "
     "inside jax.shard_map over all mesh axes"

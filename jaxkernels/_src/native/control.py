@@ -16,6 +16,11 @@ def even_size(size: int, limit: int, multiple: int = 1) -> int:
     return ceil_div(ceil_div(size, ceil_div(size, max(limit, multiple))), multiple) * multiple
 
 
+def portion(part: Index, parts: Index, size: Index) -> tuple[Index, Index]:
+    """The start and the stop of one of so many nearly equal `parts` of `range(size)`."""
+    return part * size // parts, (part + 1) * size // parts
+
+
 class Variable:
     """A value that changes in a loop or a branch. LLVM keeps it in a register."""
 

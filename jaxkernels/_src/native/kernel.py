@@ -18,7 +18,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jaxkernels._src.native import huge_pages, ir, refs, runtime, values
-from jaxkernels._src.native.control import ceil_div, finish, when
+from jaxkernels._src.native.control import ceil_div, finish, portion, when
 from jaxkernels._src.native.ir import I32, I64, POINTER
 from jaxkernels._src.native.parameters import Parameters
 from jaxkernels._src.native.refs import CACHE_LINE, Ref
@@ -28,6 +28,8 @@ from jaxkernels._src.native.values import Index, Value
 # What the threads' private scratch, or the partial sums of a stage, may take beyond the size of the
 # kernel's own arrays.
 SPARE_BYTES = 24 << 20
+# Threads never run equally fast, which adds about this much of a task to a stage.
+STRAGGLING = 0.3
 
 
 @dataclasses.dataclass
@@ -130,7 +132,7 @@ def parallel_ranges(size: int, least: int) -> Iterator[tuple[Index, Index]]:
     count = max(1, min(size // max(least, 1), enough_tasks()))
     for task in parallel(count):
         whole, parts = number(size), number(count)
-        yield task * whole // parts, (task + 1) * whole // parts
+        yield portion(task, parts, whole)
 
 
 def part_count(chunks: int, most: int, on: Target | None = None) -> int:
@@ -141,8 +143,7 @@ def part_count(chunks: int, most: int, on: Target | None = None) -> int:
     threads = (on or target()).threads
 
     def time(parts: int) -> float:
-        # Threads never run equally fast, which adds about a third of a task.
-        rounds = ceil_div(chunks * parts, threads) + 0.3 * (threads > 1)
+        rounds = ceil_div(chunks * parts, threads) + STRAGGLING * (threads > 1)
         return rounds / parts * (1 + 0.04 * parts / threads)
 
     return min(range(1, max(min(most, 4 * threads), 1) + 1), key=time)

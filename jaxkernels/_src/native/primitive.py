@@ -1,6 +1,8 @@
-"""A JAX primitive that becomes a native kernel where one can run, and XLA's operations elsewhere.
+"""The JAX primitives that become native kernels. There are two kinds.
 
-The choice is made when the program is lowered. Nothing before that imports LLVM.
+An operator binds one from `define`, which has an XLA form too. The choice between the two is made
+when the program is lowered, and nothing before that imports LLVM. `operator.Kernels` adds the usual
+derivatives to such a primitive. A rewrite that has made the choice already calls `run`.
 """
 
 import functools
@@ -8,20 +10,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
-from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
 
 from jaxkernels._src.graph import checks, editing
-from jaxkernels._src.native import choice, entry, launch
+from jaxkernels._src.native import choice, launch, mapping
+from jaxkernels._src.native.launch import Kernel
 
 Shape = jax.ShapeDtypeStruct
 
-# With fewer elements in all its arrays, a call may end before another thread could have woken.
-_ASYNCHRONOUS_SIZE = 1 << 20
-_BALLAST = 64
 # The name of a chosen kernel starts with this, and ends with its first few fused operations.
 _CHOSEN, _NAMED_OPERATIONS = "native_layer_", 6
 
@@ -63,21 +61,6 @@ def shapes_text(inputs: Sequence[Sequence[int]], results: Sequence[Sequence[int]
     return " -> ".join(filter(None, (text(inputs), text(results))))
 
 
-class Kernel(Protocol):
-    """One call of a kernel, less its arrays. It is hashable, and equal ones share their code."""
-
-    def __hash__(self) -> int: ...
-
-    @property
-    def name(self) -> str:
-        """The public operator that it belongs to."""
-
-    def results(self, *arrays: Shape) -> Sequence[Shape]: ...
-
-    def write(self, *refs: Any) -> None:
-        """Writes the kernel, for the arguments followed by the results."""
-
-
 class Chosen(Kernel, Protocol):
     """A kernel that a program holds once it is certain to run on this CPU."""
 
@@ -109,13 +92,24 @@ def define(name: str) -> Primitive:
     Where `vmap` cannot join the batch, every array gains a leading axis, of size 1 if it is not
     mapped. `depth` counts those axes.
     """
+    primitive = _primitive(name, _lower)
+    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    checks.check_results(primitive)
+    return primitive
+
+
+@functools.cache
+def _chosen(label: str) -> Primitive:
+    """A profile shows an instruction under its primitive's name, so each label has a primitive."""
+    return _primitive(_CHOSEN + label, _lower_chosen)
+
+
+def _primitive(name: str, lower: Callable[..., Any]) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(functools.partial(_evaluate, primitive))
     primitive.def_abstract_eval(_results)
-    mlir.register_lowering(primitive, _lower)
-    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
-    checks.check_results(primitive)
+    mlir.register_lowering(primitive, lower)
     return primitive
 
 
@@ -132,23 +126,12 @@ def _jitted(primitive: Primitive, **params: Any) -> Any:
     return jax.jit(functools.partial(primitive.bind, **params))
 
 
-def _like(aval: Any, shape: Sequence[int], dtype: Any) -> Any:
-    sharding = aval.sharding.update(spec=jax.P())
-    return aval.update(
-        shape=tuple(shape), dtype=np.dtype(dtype), weak_type=False, sharding=sharding
-    )
-
-
-def _unmapped(avals: Sequence[Any], depth: int) -> list[Shape]:
-    return [Shape(aval.shape[depth:], aval.dtype) for aval in avals]
-
-
 def _results(*avals: Any, operation: Kernel, depth: int) -> list[Any]:
     mapped = np.broadcast_shapes(*(aval.shape[:depth] for aval in avals))
     varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
     first = avals[0].update(manual_axis_type=avals[0].manual_axis_type.update(varying=varying))
-    results = operation.results(*_unmapped(avals, depth))
-    return [_like(first, (*mapped, *result.shape), result.dtype) for result in results]
+    results = operation.results(*(Shape(aval.shape[depth:], aval.dtype) for aval in avals))
+    return [launch.like(first, (*mapped, *result.shape), result.dtype) for result in results]
 
 
 def _on_xla(*arrays: jax.Array, operation: Operation, depth: int) -> Sequence[jax.Array]:
@@ -170,9 +153,7 @@ def over_depth(
 def _batch(
     primitive: Primitive, axis: Any, arrays: Any, dims: Any, *, operation: Operation, depth: int
 ) -> tuple[Sequence[jax.Array], list[int | None]]:
-    bind: Callable[..., Sequence[jax.Array]] = functools.partial(
-        primitive.bind, operation=operation
-    )
+    bind: mapping.Bind = functools.partial(primitive.bind, operation=operation)
     if all(dim is None for dim in dims):
         results = bind(*arrays, depth=depth)
         return results, [None] * len(results)
@@ -185,33 +166,8 @@ def _batch(
         portable = functools.partial(_on_xla, operation=operation, depth=depth)
         results = jax.vmap(portable, tuple(dims))(*arrays)
         return results, [0] * len(results)
-
-    def moved(array: jax.Array, dim: int | None, to: int) -> jax.Array:
-        return jnp.expand_dims(array, to) if dim is None else jnp.moveaxis(array, dim, to)
-
-    *has_batch, results_have_batch = operation.has_batch(len(arrays))
-    shared = [a for a, d, b in zip(arrays, dims, has_batch, strict=True) if b and d is None]
-    mapped = [a for a, d in zip(arrays, dims, strict=True) if d is not None]
-    # Joining copies what the examples share, such as one large image that many grids sample.
-    copies_much = axis.size * sum(a.size for a in shared) > 4 * sum(a.size for a in mapped)
-    maps_weights = any(d is not None and not b for d, b in zip(dims, has_batch, strict=True))
-    if not results_have_batch or maps_weights or copies_much:
-        results = bind(
-            *(moved(a, d, 0) for a, d in zip(arrays, dims, strict=True)), depth=depth + 1
-        )
-        return results, [0] * len(results)
-
-    def joined(array: jax.Array, dim: int | None) -> jax.Array:
-        array = moved(array, dim, depth)
-        shape = (*array.shape[:depth], axis.size, *array.shape[depth + 1 :])
-        return jax.lax.collapse(jnp.broadcast_to(array, shape), depth, depth + 2)
-
-    operands = [joined(a, d) if b else a for a, d, b in zip(arrays, dims, has_batch, strict=True)]
-    results = [
-        y.reshape(*y.shape[:depth], axis.size, y.shape[depth] // axis.size, *y.shape[depth + 1 :])
-        for y in bind(*operands, depth=depth)
-    ]
-    return results, [depth] * len(results)
+    has_batch = operation.has_batch(len(arrays))
+    return mapping.mapped(bind, arrays, dims, axis.size, has_batch, depth)
 
 
 def refusal(
@@ -224,15 +180,11 @@ def refusal(
     )
 
 
-def _arrays(ctx: Any) -> tuple[Shape, ...]:
-    return tuple(Shape(aval.shape, aval.dtype) for aval in (*ctx.avals_in, *ctx.avals_out))
-
-
 def _lower(ctx: Any, *operands: Any, operation: Operation, depth: int) -> Any:
-    declines = refusal(operation, _arrays(ctx), depth, choice.program_refusal(ctx))
-    if declines:
+    arrays = launch.arrays_of(ctx)
+    if refusal(operation, arrays, depth, choice.program_refusal(ctx)):
         return mlir.lower_fun(_on_xla)(ctx, *operands, operation=operation, depth=depth)
-    layer = None if depth else operation.as_layer(*_arrays(ctx))
+    layer = None if depth else operation.as_layer(*arrays)
     description = layer.describe() if layer else Description()
     return _custom_call(ctx, operands, operation, depth, description)
 
@@ -244,35 +196,11 @@ def _lower_chosen(ctx: Any, *operands: Any, operation: Chosen, depth: int) -> An
 def _custom_call(
     ctx: Any, operands: Sequence[Any], operation: Kernel, depth: int, description: Description
 ) -> Any:
-    arrays, like = _arrays(ctx), functools.partial(_like, ctx.avals_out[0])
-    call = launch.prepare(operation, arrays, depth, len(operands))
     shapes = shapes_text([a.shape for a in ctx.avals_in[:2]], [ctx.avals_out[0].shape])
-    size = sum(array.size * array.dtype.itemsize for array in arrays)
+    size = sum(array.size * array.dtype.itemsize for array in launch.arrays_of(ctx))
     # Only `profile` reads this.
     text = description._replace(shapes=description.shapes or shapes, bytes=size).as_text()
-    inputs = [*zip(ctx.avals_in, operands, strict=True)]
-    if call.parameters:
-        block = np.frombuffer(call.parameters, np.uint8)
-        inputs.insert(0, (like(block.shape, block.dtype), mlir.ir_constant(block)))
-    if sum(array.size for array in arrays) >= _ASYNCHRONOUS_SIZE:
-        inputs.insert(0, (like([_BALLAST], np.complex64), _ballast()))
-    avals, operands = zip(*inputs, strict=True)
-    buffers = [like([size], np.uint8) for size in call.scratch_bytes]
-    extended = ctx.replace(avals_in=avals, avals_out=[*ctx.avals_out, *buffers])
-    results = jax.ffi.ffi_lowering(entry.NAME)(
-        extended, *operands, **call.attributes, description=text
-    )
-    return list(results)[: len(ctx.avals_out)]
-
-
-def _ballast() -> Any:
-    """An operand that the handler skips, and that makes XLA dispatch the program asynchronously.
-
-    XLA runs a program of under 1,000 flops on the caller's thread, and counts none for a custom
-    call. A small FFT counts enough, is not folded, and needs no machine code. Calls share one.
-    """
-    zeros = mlir.ir_constant(np.zeros(_BALLAST, np.complex64))
-    return stablehlo.fft(zeros, stablehlo.FftTypeAttr.get("FFT"), [_BALLAST])
+    return launch.custom_call(ctx, operands, operation, depth, text)
 
 
 def run(kernel: Chosen, *arrays: jax.Array) -> Sequence[jax.Array]:
@@ -306,18 +234,7 @@ def compile_ahead(jaxpr: Jaxpr) -> None:
     """Compiles the chosen kernels of a flat `jaxpr` at once. JAX would lower them one by one."""
 
     def arguments(eqn: JaxprEqn) -> tuple[Any, ...]:
-        avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-        return eqn.params["operation"], tuple(_unmapped(avals, 0)), 0, len(eqn.invars)
+        arrays = editing.shapes((*eqn.invars, *eqn.outvars))
+        return eqn.params["operation"], arrays, 0, len(eqn.invars)
 
     launch.prepare_together(map(arguments, filter(chosen, jaxpr.eqns)))
-
-
-@functools.cache
-def _chosen(label: str) -> Primitive:
-    """A profile shows an instruction under its primitive's name, so each label has a primitive."""
-    primitive = Primitive(_CHOSEN + label)
-    primitive.multiple_results = True
-    primitive.def_impl(functools.partial(_evaluate, primitive))
-    primitive.def_abstract_eval(_results)
-    mlir.register_lowering(primitive, _lower_chosen)
-    return primitive

@@ -15,6 +15,7 @@ from jaxkernels._src.native.control import (
     either,
     finish,
     loop,
+    portion,
     repeat_while,
     when,
 )
@@ -84,7 +85,7 @@ def claim(done: Value, stage: int, count: int, worker: Value, shares: int) -> Va
     counters = done.cast("ptrtoint", I64) + (_Job.claimed.offset - _Job.done.offset)
     share, task = Variable(worker % shares), Variable(-1)
     for _ in repeat_while(lambda: task.value < 0):
-        start, stop = share.value * count // shares, (share.value + 1) * count // shares
+        start, stop = portion(share.value, shares, count)
         taken = start + _increase(counters + (share.value + stage * MAX_SHARES) * _WORD, None)
         task.value = values.where(taken < stop, taken, -1)
         share.value = (share.value + 1) % shares
@@ -215,7 +216,7 @@ def _site(frame: Value) -> Value:
 
 def _new_job(frame: Value, site: Value) -> Value:
     args, rets = frame + abi.CallFrame.args.offset, frame + abi.CallFrame.rets.offset
-    # A complex first operand is only ballast: see primitive.py.
+    # A complex first operand is only ballast: see launch.py.
     operands = _read(args, abi.Args.args)
     skipped = _read(_read(operands), abi.Buffer.dtype, I32).equals(abi.COMPLEX64).cast("zext", I64)
     inputs, outputs = _read(args, abi.Args.size) - skipped, _read(rets, abi.Rets.size)

@@ -363,9 +363,8 @@ def run_totals(vectors: Sequence[Value], length: int) -> Value:
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """The columns of a matrix whose rows are vectors."""
     size = _power_of_two(max(len(rows), rows[0].width))
-    square = [row.padded(size) for row in rows] + [constant(rows[0].element, 0, size)] * (
-        size - len(rows)
-    )
+    square = [row.padded(size) for row in rows]
+    square += [constant(rows[0].element, 0, size)] * (size - len(rows))
     return [column[: len(rows)] for column in transpose_runs(square)[: rows[0].width]]
 
 

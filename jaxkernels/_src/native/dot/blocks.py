@@ -1,6 +1,7 @@
 """The product of a block of rows with one panel, a register tile at a time."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 
 from jaxkernels._src.native.control import ceil_div, loop
@@ -46,14 +47,9 @@ def multiply(
     start = correction(tile, lambda sums, zeros: sums.add_tap([zeros], panel, 0, words))
     for number in loop((count + (tile.rows - 1)) // tile.rows):
         first, sums = minimum(number * tile.rows, count - tile.rows), Sums(tile, start=start)
-
-        def hook(k: Index, step: int, number: Index = number) -> None:
-            if meanwhile:
-                meanwhile(number, k, step)
-
-        sums.add_tap(
-            rows.of_tile(first, tile.rows), panel, 0, words, step=rows.step, meanwhile=hook
-        )
+        inputs = rows.of_tile(first, tile.rows)
+        hook = functools.partial(meanwhile, number) if meanwhile else None
+        sums.add_tap(inputs, panel, 0, words, step=rows.step, meanwhile=hook)
         yield number, first, sums
 
 

@@ -10,6 +10,8 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
 from jax import lax
 
 from jaxkernels._src.graph import meshes
@@ -20,6 +22,11 @@ from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Value
 
 _TOP_BITS = 0x80808080 - (1 << 32)
+
+
+def depth_of(dtype: npt.DTypeLike) -> int:
+    """The values in a word."""
+    return 4 // np.dtype(dtype).itemsize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +46,7 @@ class Dot:
 
     @property
     def depth(self) -> int:
-        """The values in a word."""
-        return 4 // jnp.dtype(self.inputs).itemsize
+        return depth_of(self.inputs)
 
     @property
     def sum_element(self) -> str:
@@ -66,9 +72,8 @@ class Dot:
 
     def _portable(self, sums: Value, inputs: Value, weights: Value) -> Value:
         """The same on any processor, so that every row of the table can be tested on it."""
-        flipped = (
-            {"int8": "uint8", "uint8": "int8"}[self.inputs] if self.is_shifted else self.inputs
-        )
+        other_sign = {"int8": "uint8", "uint8": "int8"}
+        flipped = other_sign[self.inputs] if self.is_shifted else self.inputs
         for i in reversed(range(self.depth)):
             a, b = _part(inputs, flipped, i), _part(weights, self.weights, i)
             sums = values.fma(a, b, sums) if sums.is_float else a * b + sums
@@ -78,11 +83,9 @@ class Dot:
 def _part(words: Value, dtype: str, i: int) -> Value:
     """The `i`th value of each word, widened."""
     bits = words.cast("bitcast", I32) >> (8 * jnp.dtype(dtype).itemsize * i)
-    return (
-        (bits << 16).cast("bitcast", F32)
-        if dtype == "bfloat16"
-        else refs.rounded(bits, jnp.dtype(dtype))
-    )
+    if dtype == "bfloat16":
+        return (bits << 16).cast("bitcast", F32)
+    return refs.rounded(bits, jnp.dtype(dtype))
 
 
 def _x86(name: str, *lanes: int) -> tuple[tuple[int, str], ...]:
@@ -123,15 +126,9 @@ def choose(on: Target, inputs: str, weights: str) -> Dot:
 def precision_refusal(precision: Any, dtype: Any = None) -> str | None:
     """Why no kernel multiplies operands of `dtype` as `precision` asks."""
     presets = lax.DotAlgorithmPreset
-    as_they_are = {"bfloat16": presets.BF16_BF16_F32, "float16": presets.F16_F16_F32}.get(
-        str(dtype)
-    )
-    if type(precision) is tuple or precision in (
-        None,
-        presets.DEFAULT,
-        presets.F32_F32_F32,
-        as_they_are,
-    ):
+    as_they_are = {"bfloat16": presets.BF16_BF16_F32, "float16": presets.F16_F16_F32}
+    met = None, presets.DEFAULT, presets.F32_F32_F32, as_they_are.get(str(dtype))
+    if type(precision) is tuple or precision in met:
         return None
     return f"the kernels multiply and add in float32, not as precision={precision} asks"
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxkernels._src.native import copies, kernel, refs, values
 from jaxkernels._src.native.control import ceil_div, loop, overlapping, pieces
+from jaxkernels._src.native.dot.instructions import depth_of
 from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.native.ir import F32
 from jaxkernels._src.native.refs import Ref
@@ -37,12 +38,15 @@ class Matrix:
 
 def as_words(ref: Ref) -> Ref:
     """A view whose last axis counts words. Its other strides must be whole words."""
-    depth = 4 // ref.dtype.itemsize
-    shape, strides = (
-        [*ref.shape[:-1], ref.shape[-1] // depth],
-        [s // depth for s in ref.strides[:-1]],
-    )
-    return ref.reinterpreted(jnp.float32).view(shape, [*strides, 1])
+    depth = depth_of(ref.dtype)
+    shape = *ref.shape[:-1], ref.shape[-1] // depth
+    strides = *(stride // depth for stride in ref.strides[:-1]), 1
+    return ref.reinterpreted(jnp.float32).view(shape, strides)
+
+
+def is_in_words(rows: Ref, dtype: str) -> bool:
+    """Whether a dot that reads `dtype` can take contiguous `rows` as they are."""
+    return rows.dtype == jnp.dtype(dtype) and rows.shape[-1] % depth_of(dtype) == 0
 
 
 def _narrow(source: Ref, count: int, dtype: str) -> Value:
@@ -54,7 +58,7 @@ def _narrow(source: Ref, count: int, dtype: str) -> Value:
 
 def _words_along(source: Ref, count: int, dtype: str) -> Value:
     """The words of so many values of a line. Zeros fill up the last."""
-    depth = 4 // jnp.dtype(dtype).itemsize
+    depth = depth_of(dtype)
     return _narrow(source, count, dtype).padded(ceil_div(count, depth) * depth).reinterpreted(F32)
 
 
@@ -63,9 +67,7 @@ def _words_across(
 ) -> Value:
     """A word for each of so many `lanes`, from `count` lines. Zeros fill it up."""
     parts = [_narrow(matrix.line(inner + i).shift(at), lanes, dtype) for i in range(count)]
-    parts += [values.constant(parts[0].element, 0, lanes)] * (
-        4 // jnp.dtype(dtype).itemsize - count
-    )
+    parts += [values.constant(parts[0].element, 0, lanes)] * (depth_of(dtype) - count)
     return values.interleave(parts).reinterpreted(F32)
 
 
@@ -74,11 +76,7 @@ def copy(destination: Ref, matrix: Matrix, inners: int, dtype: str) -> None:
 
     Either axis of `destination` may be its run of memory.
     """
-    outers, depth, lanes = (
-        destination.shape[0],
-        4 // jnp.dtype(dtype).itemsize,
-        kernel.target().lanes,
-    )
+    outers, depth, lanes = destination.shape[0], depth_of(dtype), kernel.target().lanes
     has_rows, width = destination.strides[1] == 1, min(outers, lanes)
     has_rows &= matrix.along_inner or destination.strides[0] != 1
     if matrix.along_inner and has_rows:
@@ -104,6 +102,12 @@ def copy(destination: Ref, matrix: Matrix, inners: int, dtype: str) -> None:
         copies.copy_block(destination, columns)
 
 
+def copy_rows(destination: Ref, rows: Ref, first: Index, last: Index, dtype: str) -> None:
+    """`copy`, for a range of `rows` that is known only when the kernel runs."""
+    for i in loop(first, last):
+        copy(destination[i:][:1], Matrix(rows[i:].__getitem__, True), rows.shape[1], dtype)
+
+
 def _transposed(rows: list[Value]) -> list[Value]:
     """The columns. Squares of eight lie side by side, which takes the fewest shuffles."""
     size = rows[0].width
@@ -120,13 +124,12 @@ def image_for(tile: Tile, x: Ref) -> Ref:
     groups, dtype, depth = tile.groups, tile.dot.inputs, tile.dot.depth
     if depth == 1:
         return copies.contiguous(x, widen=tile.along is Lanes.OUTPUTS or x.dtype.itemsize == 1)
-    inputs = x.shape[-1] // groups
     x = copies.contiguous(x)
-    if x.dtype == jnp.dtype(dtype) and inputs % depth == 0:
+    rows = x.reshape(-1, x.shape[-1] // groups)
+    if is_in_words(rows, dtype):
         return as_words(x)
-    words, source = ceil_div(inputs, depth), x.reshape(-1, inputs)
-    result = kernel.shared(source.shape[0], words)
-    for first, last in kernel.parallel_ranges(source.shape[0], copies.TASK_ELEMENTS // inputs):
-        for row in loop(first, last):
-            copy(result[row:][:1], Matrix(source[row:].__getitem__, True), inputs, dtype)
-    return result.reshape(*x.shape[:-1], groups * words)
+    count, inputs = rows.shape
+    words = kernel.shared(count, tile.dot.words(inputs))
+    for first, last in kernel.parallel_ranges(count, copies.TASK_ELEMENTS // inputs):
+        copy_rows(words, rows, first, last, dtype)
+    return words.reshape(*x.shape[:-1], -1)

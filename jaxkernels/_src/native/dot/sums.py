@@ -84,10 +84,9 @@ class Sums:
             for k in range(width):
                 factors = [weights[first + k].shift(s).load(tile.lanes) for s in tile.starts]
                 for row, vector in zip(self._sums, channels, strict=True):
+                    word = vector[[k] * tile.lanes]
                     for total, factor in zip(row, factors, strict=True):
-                        total.value = tile.dot.multiply_add(
-                            total.value, vector[[k] * tile.lanes], factor
-                        )
+                        total.value = tile.dot.multiply_add(total.value, word, factor)
             first += width
 
     def add_outer(self, inputs: Sequence[Ref], panel: Ref) -> None:

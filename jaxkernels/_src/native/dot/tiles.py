@@ -7,9 +7,11 @@ the edge and computes some of them again, to the same bits.
 
 import dataclasses
 import enum
+from collections.abc import Callable
 
 from jaxkernels._src.native.control import ceil_div, even_size
 from jaxkernels._src.native.dot.instructions import EXACT_IN_FLOAT32, FLOAT32, Dot
+from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, minimum, unravel
 
@@ -93,10 +95,14 @@ class Tile:
 
     def place_in_group(self, panel: Index) -> tuple[Index, Index]:
         """The group of a panel that spans only one, and its first output within that group."""
-        group, part = (
-            unravel(panel, [self.groups, self.group_panels]) if self.groups > 1 else (0, panel)
-        )
+        counts = self.groups, self.group_panels
+        group, part = unravel(panel, counts) if self.groups > 1 else (0, panel)
         return group, minimum(part * self.width, self.outputs - self.width)
+
+
+def rows_at(corner: Ref, channel: Index) -> Callable[[Index], tuple[Ref, Index]]:
+    """Gives the place and the channel of each row of a register tile that lies at `corner`."""
+    return lambda row: (corner[row], channel)
 
 
 def choose(

@@ -76,10 +76,7 @@ def _transposed_weight(weight: jax.Array, groups: int) -> jax.Array:
 
 def _on_cpu(call: Call, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     """Moves the axes to the nearer of our two data formats, and back."""
-    numbers, dtype = (
-        call.dimension_numbers,
-        np.dtype(call.preferred_element_type or lhs.dtype),
-    )
+    numbers, dtype = call.dimension_numbers, np.dtype(call.preferred_element_type or lhs.dtype)
     channels_first = numbers.lhs_spec[1] == 1
     spec = _spec(call, lhs, rhs, channels_first)
     # lax lists the axes of each array in channels-first order.
@@ -88,10 +85,8 @@ def _on_cpu(call: Call, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     x = lhs.transpose([numbers.lhs_spec[axis] for axis in image_order])
     weight, weight_order = rhs, numbers.rhs_spec
     if _is_transposed(call):
-        weight, weight_order = (
-            _transposed_weight(rhs.transpose(weight_order), spec.groups),
-            range(rhs.ndim),
-        )
+        weight = _transposed_weight(rhs.transpose(weight_order), spec.groups)
+        weight_order = range(rhs.ndim)
     layout = range(rhs.ndim) if channels_first else (*spatial, 1, 0)
     weight = weight.transpose([weight_order[axis] for axis in layout])
     result = "input" if _is_transposed(call) else "output"

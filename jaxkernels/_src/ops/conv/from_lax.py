@@ -110,11 +110,9 @@ def run(
         x = jax.numpy.moveaxis(x.reshape(groups, -1, *x.shape[1:]), 0, -2)
     layout = WeightLayout.of_view(view, numbers.rhs_spec, groups)
     if layout is None:
-        rhs = view.of(rhs).transpose(
-            *numbers.rhs_spec[2:], numbers.rhs_spec[1], numbers.rhs_spec[0]
-        )
-        layout = WeightLayout.of_view(View.whole(rhs.shape), [-1, -2, *range(rhs.ndim - 2)], groups)
-    assert layout is not None
+        outputs, inputs, *taps = numbers.rhs_spec
+        rhs = view.of(rhs).transpose(*taps, inputs, outputs)
+        layout = WeightLayout.channels_last(rhs.shape, groups)
     layout = dataclasses.replace(layout, flipped=flipped)
     task = _problem(call, windows, layout, x, rhs)
     shape = x.shape[0], *(w.out for w in windows), task.output_shape[-1]
@@ -140,10 +138,6 @@ def _weight_gradient(
         for w in windows
     ]
     shape = *(w.out for w in windows), x.shape[-1] // groups, g.shape[-1]
-    layout = WeightLayout.of_view(View.whole(shape), [-1, -2, *range(len(windows))], groups)
-    assert layout is not None
-    task = _problem(call, swapped, layout, x, g)
-    (gradient,) = primitive.run(
-        layers.WeightGradient(f"{name} weight gradient", task, shape, str(dtype)), x, g
-    )
+    task = _problem(call, swapped, WeightLayout.channels_last(shape, groups), x, g)
+    (gradient,) = primitive.run(layers.weight_gradient(name, task, shape, dtype), x, g)
     return _restored(gradient, [*out_spec[2:], out_spec[0], out_spec[1]])

@@ -1,7 +1,6 @@
 """The native kernels of convolution, as calls that a program can hold."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -119,21 +118,19 @@ class Separable:
 
     def write(self, *refs: Any) -> None:
         x, *others = refs
-        own: list[Any] = []
-        for part in self.parts:
-            own.append(None)
-            if part:
-                (weight, *others), problem = others, part.core.problem
-                count = len(others) if part is self.layers[-1] else len(part.epilogue.operands)
-                output, others = Output.of(part.epilogue, others[:count]), others[count:]
-                image = functools.partial(
-                    kernels.image, shape=problem.output_shape, channels_first=False
-                )
-                source = Source(problem.weight, weight, part.core.is_packed)
-                own[-1] = bands.Layer(source, output.viewed(image))
+
+        def take(layer: Any) -> bands.Part:
+            """Removes the arrays of `layer` from `others`. The last layer has the results too."""
+            problem, weight = layer.core.problem, others.pop(0)
+            count = len(others) if layer is self.layers[-1] else len(layer.epilogue.operands)
+            output = Output.of(layer.epilogue, [others.pop(0) for _ in range(count)])
+            source = Source(problem.weight, weight, layer.core.is_packed)
+            return bands.Part(source, output.viewed(lambda y: y.reshape(*problem.output_shape)))
+
         plan: Any = self.plan
         kernel.label(plan.name)
-        bands.convolve(plan, x.reshape(*self.layers[0].core.problem.input_shape), *own)
+        parts = (part and take(part) for part in self.parts)
+        bands.convolve(plan, x.reshape(*self.layers[0].core.problem.input_shape), *parts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,6 +155,12 @@ class WeightGradient:
 
     def write(self, *refs: Any) -> None:
         kernels.weight_gradient(self.problem, self.plan, *refs)
+
+
+def weight_gradient(
+    name: str, problem: Problem, shape: Sequence[int], dtype: object
+) -> WeightGradient:
+    return WeightGradient(f"{name} weight gradient", problem, tuple(shape), str(dtype))
 
 
 @dataclasses.dataclass(frozen=True)

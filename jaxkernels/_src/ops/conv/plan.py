@@ -54,13 +54,11 @@ def forward(problem: Problem, target: Target, weights: Weights = Weights.STORED)
 def _matrix_product(problem: Problem, target: Target, weights: Weights) -> matmul.Plan | None:
     (_, inputs, _, outputs), (_, row, _, column) = problem.weight.shape, problem.weight.strides
     left = matmul.Side.of_rows(problem.pixels, inputs)
-    right = matmul.Side(
-        left.batch, View.along([(outputs, column)]).merged, View.along([(inputs, row)]).merged
-    )
-    is_packed = weights is not Weights.STORED
-    return (
-        matmul.plan(left, right, problem.dot(target), target, is_packed) if right.has_runs else None
-    )
+    outer, inner = (View.along([axis]).merged for axis in ((outputs, column), (inputs, row)))
+    right = matmul.Side(left.batch, outer, inner)
+    if not right.has_runs:
+        return None
+    return matmul.plan(left, right, problem.dot(target), target, weights is not Weights.STORED)
 
 
 def gradient(problem: Problem, target: Target) -> Gradient:

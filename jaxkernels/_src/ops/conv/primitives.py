@@ -16,7 +16,7 @@ import numpy as np
 from jax.interpreters import ad
 
 from jaxkernels._src import arguments, data_format
-from jaxkernels._src.native import primitive
+from jaxkernels._src.native import choice, primitive
 from jaxkernels._src.native.primitive import Shape
 from jaxkernels._src.ops.conv import cpu, layers, xla
 from jaxkernels._src.ops.conv.problem import Problem
@@ -29,8 +29,6 @@ _OPERANDS = {
     "input": ("output", "weight"),
     "weight": ("input", "output"),
 }
-# Up to this many multiplications, XLA's convolution runs in well under a millisecond.
-_FEW_PRODUCTS = 1 << 20
 # XLA runs a grouped convolution as a dense one with a mask, or as scalar code.
 _GROUPED_PENALTY = 16
 
@@ -60,7 +58,7 @@ class Product:
             axis.out if self.result == "output" else max(axis.out, axis.size) for axis in spec.axes
         )
         products: int = arrays[0].shape[0] * pixels * math.prod(spec.shape("weight", 0))
-        return products * (_GROUPED_PENALTY if spec.groups > 1 else 1) <= _FEW_PRODUCTS
+        return products * (_GROUPED_PENALTY if spec.groups > 1 else 1) <= choice.FEW_PRODUCTS
 
     def on_xla(self, *arrays: jax.Array) -> list[jax.Array]:
         spec, (a, b) = self.spec, arrays
@@ -79,9 +77,7 @@ class Product:
         dtypes = str(arrays[0].dtype), str(arrays[1].dtype)
         problem, shape = Problem.of(self.spec, arrays[0].shape[0], dtypes), arrays[-1].shape
         if self.result == "weight":
-            return layers.WeightGradient(
-                f"{self.name} weight gradient", problem, shape, str(self.dtype)
-            )
+            return layers.weight_gradient(self.name, problem, shape, self.dtype)
         problem = problem.transposed if self.result == "input" else problem
         return layers.convolution(self.name, problem, shape, self.dtype)
 

@@ -57,9 +57,17 @@ class WeightLayout:
     def of(cls, spec: ConvSpec) -> "WeightLayout":
         taps, groups = math.prod(spec.kernel), spec.groups
         inputs, outputs = spec.in_channels // groups, spec.out_channels // groups
-        first = 1, taps, outputs * inputs * taps, inputs * taps
-        last = inputs * groups * outputs, groups * outputs, outputs, 1
-        return cls((taps, inputs, groups, outputs), first if spec.channels_first else last)
+        if not spec.channels_first:
+            return cls.channels_last((taps, inputs, spec.out_channels), groups)
+        strides = 1, taps, outputs * inputs * taps, inputs * taps
+        return cls((taps, inputs, groups, outputs), strides)
+
+    @classmethod
+    def channels_last(cls, shape: Sequence[int], groups: int) -> "WeightLayout":
+        """That of a row-major `(*kernel, inputs, groups * outputs)`."""
+        *window, inputs, channels = shape
+        strides = inputs * channels, channels, channels // groups, 1
+        return cls((math.prod(window), inputs, groups, channels // groups), strides)
 
     @classmethod
     def of_view(cls, view: View, order: Sequence[int], groups: int) -> "WeightLayout | None":

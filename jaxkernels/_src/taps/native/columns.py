@@ -90,28 +90,28 @@ def along_channels(
     """Combines the taps of all `rows` for a range of output `columns`."""
     width = reduction.vector_width(channels)
     unrolled = group_size(axis.slots, max(UNROLLED_TAPS // len(rows), 1))
+
+    def pixels(column: Index, slots: Sequence[Index]) -> list[Input]:
+        taps = [axis.tap(column, slot) for slot in slots]
+        return [
+            Input(row.arrays, row.first + cell, product(row.weight, weight))
+            .shift(cell * channels)
+            .unless_unused(zeros)
+            for row in rows
+            for cell, weight in taps
+        ]
+
+    def terms(column: Index, c: Index, slots: Sequence[Index]) -> list[Term]:
+        return [pixel.term(reduction, c, width) for pixel in pixels(column, slots)]
+
     for column in loop(*columns):
-
-        def pixels(slots: Sequence[Index], column: Index = column) -> list[Input]:
-            taps = [axis.tap(column, slot) for slot in slots]
-            return [
-                Input(row.arrays, row.first + cell, product(row.weight, weight))
-                .shift(cell * channels)
-                .unless_unused(zeros)
-                for row in rows
-                for cell, weight in taps
-            ]
-
-        first = pixels(range(min(axis.slots, unrolled)))
+        first = pixels(column, range(min(axis.slots, unrolled)))
         count = product(output.divisor, axis.count(column))
         target = Target(output.first + column, 1, ordered=len(rows[0].arrays) == 1)
         for c in overlapping(channels, width, unroll=4 if len(first) <= 4 else 1):
-
-            def terms(slots: Sequence[Index], c: Index = c) -> list[Term]:
-                return [pixel.term(reduction, c, width) for pixel in pixels(slots)]
-
             known = [pixel.term(reduction, c, width) for pixel in first]
-            element = fold_slots(reduction, known, groups(axis.slots, unrolled), terms, target)
+            later = (terms(column, c, slots) for slots in groups(axis.slots, unrolled))
+            element = fold_slots(reduction, known, later, target)
             output.store(reduction, element, count, column * channels + c, c)
 
 
@@ -129,11 +129,12 @@ def by_permuting(
     plan: Permutations,
     channels: int,
     buffers: Sequence[Ref],
-    count: Index,
     output: Callable[[Index], Output],
+    block: tuple[Index, Index],
 ) -> None:
-    """Takes `count` rows of `buffers`, which have room to be read past their end, to `output`."""
-    slots, width, size = plan.lanes.shape[1], plan.width, output(0).arrays[0].size
+    """`buffers` have room to be read past their end. `block` is their first row and the count."""
+    first_row, count = block
+    slots, width, size = plan.lanes.shape[1], plan.width, output(first_row).arrays[0].size
     # Few tables, and no stride that depends on `slots`, leave the inner loop enough registers.
     places = np.minimum(np.arange(len(plan.starts)) * width, size - width)
     vectors = kernel.table(
@@ -144,31 +145,25 @@ def by_permuting(
     shifts = None if plan.shifts is None else kernel.table(plan.shifts.ravel())
     counts = None if plan.counts is None else kernel.table(plan.counts)
     unrolled = group_size(slots, max(UNROLLED_TAPS // (2 * plan.span), 1))
+
+    def term(sources: Sequence[Ref], first_tap: Index, slot: Index) -> Term:
+        shift = shifts[first_tap:][slot].load() if shifts else 0
+        tap = taps[first_tap:][slot]
+        picks = tap[0].load(width)
+        element = [_picked(source.shift(shift), picks, plan.span) for source in sources]
+        weight = tap[1].load(width).cast("bitcast", F32) if len(parts) > 1 else None
+        if weight is not None and plan.has_gaps:
+            element[0] = where(weight.equals(0.0), 0.0, element[0])
+        return Term(element, weight)
+
     for i in loop(count):
-        row, buffered = output(i), [buffer[i] for buffer in buffers]
+        row, buffered = output(first_row + i), [buffer[i] for buffer in buffers]
         for vector in loop(kernel.number(len(plan.starts))):
             start, first_tap, at = (vectors[vector, field].load() for field in range(3))
             sources = [buffer.shift(start) for buffer in buffered]
-
-            def terms(
-                slots: Sequence[Index], first_tap: Value = first_tap, sources: list[Ref] = sources
-            ) -> list[Term]:
-                found = []
-                for slot in slots:
-                    shift = shifts[first_tap:][slot].load() if shifts else 0
-                    tap = taps[first_tap:][slot]
-                    picks = tap[0].load(width)
-                    element = [_picked(s.shift(shift), picks, plan.span) for s in sources]
-                    weight = tap[1].load(width).cast("bitcast", F32) if len(parts) > 1 else None
-                    if weight is not None and plan.has_gaps:
-                        element[0] = where(weight.equals(0.0), 0.0, element[0])
-                    found.append(Term(element, weight))
-                return found
-
             target = Target((values.iota(width) + at) // channels + row.first, 1, ordered=False)
-            first = terms(range(min(slots, unrolled)))
-            element = fold_slots(reduction, first, groups(slots, unrolled), terms, target)
-            divisor = product(
-                row.divisor, counts[first_tap // slots].load(width) if counts else None
-            )
-            row.store(reduction, element, divisor, at, 0)
+            first = [term(sources, first_tap, slot) for slot in range(min(slots, unrolled))]
+            later = ([term(sources, first_tap, s) for s in own] for own in groups(slots, unrolled))
+            element = fold_slots(reduction, first, later, target)
+            divisor = counts[first_tap // slots].load(width) if counts else None
+            row.store(reduction, element, product(row.divisor, divisor), at, 0)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxkernels._src.native import copies, kernel, values
-from jaxkernels._src.native.control import Variable, ceil_div, loop, overlapping, pieces
+from jaxkernels._src.native.control import Variable, ceil_div, loop, overlapping, pieces, portion
 from jaxkernels._src.native.ir import F32, I32
 from jaxkernels._src.native.kernel import number, strided
 from jaxkernels._src.native.refs import Ref
@@ -89,10 +89,8 @@ class _Rows:
         if varies(self.slots):
             self._add_any_number(row, buffers[0])
             return
-        target, width = (
-            Target(self.output(row).first, self._last.out),
-            self.reduction.vector_width(self.size, 2 if kernel.serves_any_size() else 1),
-        )
+        target = Target(self.output(row).first, self._last.out)
+        width = self.reduction.vector_width(self.size, 2 if kernel.serves_any_size() else 1)
 
         def sweep(slots: Sequence[Index], is_first: bool) -> None:
             inputs = [line.unless_unused(zeros) for line in self.inputs(row, slots)]
@@ -154,7 +152,7 @@ def _direct(rows: _Rows, taps: Taps) -> None:
         for step in loop(first, last):
             width, parts = number(taps.out), number(segments)
             row, segment = unravel(step, [rows.count, parts])
-            part = segment * width // parts, (segment + 1) * width // parts
+            part = portion(segment, parts, width)
             inputs, output = rows.inputs(row, range(rows.slots)), rows.output(row)
             columns.along_channels(rows.reduction, axis, rows.channels, inputs, zeros, output, part)
 
@@ -174,20 +172,16 @@ def _buffered(rows: _Rows, taps: Taps, plan: Permutations | None) -> None:
             count = minimum(last - start, step)
             for i in loop(count):
                 rows.combine(start + i, zero_row, [buffer[i] for buffer in buffers])
-
-            def output(i: Index, start: Index = start) -> Output:
-                return rows.output(start + i)
-
             if plan:
-                columns.by_permuting(reduction, plan, rows.channels, buffers, count, output)
+                block = start, count
+                columns.by_permuting(reduction, plan, rows.channels, buffers, rows.output, block)
                 continue
             axis = Axis(taps, reduction.adds)
             zeros = _zeros(axis.has_gaps, rows.channels, buffers[0].dtype)
             for i in loop(count):
                 row, whole = Input([buffer[i] for buffer in buffers]), (0, number(taps.out))
-                columns.along_channels(
-                    reduction, axis, rows.channels, [row], zeros, output(i), whole
-                )
+                output = rows.output(start + i)
+                columns.along_channels(reduction, axis, rows.channels, [row], zeros, output, whole)
 
 
 def _cycles(rows: _Rows, taps: Taps, plan: Permutations | None) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """How the taps of an output are combined: a weighted sum, a maximum, or a maximum's gradient."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -166,16 +166,12 @@ def groups(slots: int, size: int) -> Iterator[list[Index]]:
 
 
 def fold_slots(
-    reduction: Reduction,
-    first: Sequence[Term],
-    later: Iterator[list[Index]],
-    terms: Callable[[Sequence[Index]], Sequence[Term]],
-    target: Target,
+    reduction: Reduction, first: Sequence[Term], later: Iterator[Sequence[Term]], target: Target
 ) -> Element:
-    """Folds the terms `first`, and then the `terms` of each group of slots in `later`."""
+    """Folds the terms `first`, and then each group of terms in `later`, a machine loop."""
     totals = [Variable(value) for value in reduction.fold(first, target)]
-    for slots in later:
-        parts = [total.value for total in totals], reduction.fold(terms(slots), target)
+    for terms in later:
+        parts = [total.value for total in totals], reduction.fold(terms, target)
         for total, value in zip(totals, reduction.fold([*map(Term, parts)], target), strict=True):
             total.value = value
     return [total.value for total in totals]

@@ -9,13 +9,10 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
 from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import kernel
-from jaxkernels._src.native.control import Variable, ceil_div, loop, repeat_while
+from jaxkernels._src.native.control import Variable, ceil_div, portion, repeat_while
 from jaxkernels._src.native.dot import blocks, matrices, tiles
-from jaxkernels._src.native.dot.matrices import Matrix
 from jaxkernels._src.native.dot.tiles import Lanes, Tile
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
@@ -63,10 +60,8 @@ def plan(
     (down, across), channels = problem.windows, problem.weight.shape[2]
     if down.spread > 1 or down.boundary != "zeros" or down.stride > down.span:
         return None
-    if (
-        not all(_tile(p, target) for p in others)
-        or sum(p.weight.size for p in others) > _MAX_WEIGHTS
-    ):
+    weights = sum(p.weight.size for p in others)
+    if weights > _MAX_WEIGHTS or not all(_tile(p, target) for p in others):
         return None
     lines, shared = problem.batch * down.out, down.span - down.stride if expansion else 0
     affordable = int(lines * down.stride * _MAX_OVERLAP / max(shared, 0.5)) + 1
@@ -81,48 +76,43 @@ def plan(
     return Plan(first, strips, last, rows, tasks)
 
 
-class Layer(NamedTuple):
-    """An `output` that goes to the next layer has no results of its own."""
+class Part(NamedTuple):
+    """One of the layers. An `output` that goes to the next one has no results of its own."""
 
     weight: packing.Source
     output: Output
 
 
-def _to(layer: Layer, result: Ref) -> Output:
-    return dataclasses.replace(layer.output, results=[result])
+def _into(output: Output, result: Ref) -> Output:
+    return dataclasses.replace(output, results=[result])
 
 
-def _multiply(
-    tile: Tile, x: Ref, count: Index, panels: packing.Panels, output: Output, first: Index
-) -> None:
-    """A 1x1 layer of `count` rows of words, whose results start at pixel `first`."""
-    y = output.places.reshape(-1, tile.outputs)
-    for panel, own, skipped in blocks.panels(tile, 0, tile.panels):
-        channel, weights = tile.place(panel)[1] + skipped, panels(panel)[0, :, skipped:]
-        for _, row, sums in blocks.multiply(own, blocks.Rows.of(x), count, weights, tile.inputs):
-            locate = functools.partial(_locate, y[first + row :, channel], channel)
-            output.store_tile(sums.rows(), own.starts, locate)
+class _Product:
+    """A 1x1 layer. Make it outside any stage, since it may add one that packs the weights."""
 
+    def __init__(self, tile: Tile, part: Part) -> None:
+        self.tile, self.output, self._panels = tile, part.output, part.weight.panels(tile)
 
-def _in_words(tile: Tile, pixels: Ref, count: Index, most: int) -> Ref:
-    """`count` of the `(pixels, channels)`, as `tile` reads them."""
-    channels, dtype = pixels.shape[1], tile.dot.inputs
-    if pixels.dtype == jnp.dtype(dtype) and channels % tile.dot.depth == 0:
-        return matrices.as_words(pixels)
-    words = kernel.private(most, tile.inputs)
-    for i in loop(count):
-        matrices.copy(words[i:][:1], Matrix(pixels[i:].__getitem__, True), channels, dtype)
-    return words
-
-
-def _locate(pixels: Ref, channel: Index, row: Index) -> tuple[Ref, Index]:
-    return pixels[row], channel
+    def multiply(self, x: Ref, count: Index, most: int, output: Output, first: Index) -> None:
+        """Takes `count` rows of `x`, never over `most`, to the pixels of `output` from `first`."""
+        tile, y = self.tile, output.places.reshape(-1, self.tile.outputs)
+        if matrices.is_in_words(x, tile.dot.inputs):
+            words = matrices.as_words(x)
+        else:
+            words = kernel.private(most, tile.inputs)
+            matrices.copy_rows(words, x, 0, count, tile.dot.inputs)
+        rows = blocks.Rows.of(words)
+        for panel, own, skipped in blocks.panels(tile, 0, tile.panels):
+            channel, weights = tile.place(panel)[1] + skipped, self._panels(panel)[0, :, skipped:]
+            for _, row, sums in blocks.multiply(own, rows, count, weights, tile.inputs):
+                locate = tiles.rows_at(y[first + row :, channel], channel)
+                output.store_tile(sums.rows(), own.starts, locate)
 
 
 def _bands(p: Plan, lines: int, task: Index) -> Iterator[tuple[Value, Index, Index]]:
     """Loops over a task's bands: the first row, the number of rows, and how many lie above."""
-    height, start = p.strips.axes[0].window.out, task * lines // p.tasks
-    line, stop = Variable(start), (task + 1) * lines // p.tasks
+    start, stop = portion(task, p.tasks, lines)
+    height, line = p.strips.axes[0].window.out, Variable(start)
     for _ in repeat_while(lambda: line.value < stop):
         first = line.value
         count = minimum(minimum(height - first % height, stop - first), p.rows)
@@ -131,55 +121,46 @@ def _bands(p: Plan, lines: int, task: Index) -> Iterator[tuple[Value, Index, Ind
 
 
 def _expand(
-    tile: Tile,
-    image: Ref,
-    panels: packing.Panels,
-    output: Output,
-    rows: tuple[Index, Index],
-    slot: depthwise.Slot,
+    layer: _Product, image: Ref, start: Index, stop: Index, ring: Ref, slot: depthwise.Slot
 ) -> None:
-    """Some rows of a 1x1 layer, into a ring of them. Where that wraps around, they are two runs."""
-    (slots, width, _), row = output.places.shape, Variable(rows[0])
-    for _ in repeat_while(lambda: row.value < rows[1]):
+    """A range of rows, into a `ring` of them. Where that wraps around, they are two runs."""
+    (slots, width, _), row = ring.shape, Variable(start)
+    for _ in repeat_while(lambda: row.value < stop):
         first = slot(row.value)
-        pixels = minimum(rows[1] - row.value, slots - first) * width
+        pixels = minimum(stop - row.value, slots - first) * width
         source = image.reshape(-1, image.shape[-1])[row.value * width :]
-        words = _in_words(tile, source, pixels, slots * width)
-        _multiply(tile, words, pixels, panels, output, first * width)
+        layer.multiply(source, pixels, slots * width, _into(layer.output, ring), first * width)
         row.value += pixels // width
 
 
-def convolve(
-    p: Plan, x: Ref, expansion: Layer | None, middle: Layer, projection: Layer | None
-) -> None:
+def convolve(p: Plan, x: Ref, before: Part | None, middle: Part, after: Part | None) -> None:
     """`x` is channels-last and contiguous."""
     down, across = (axis.window for axis in p.strips.axes)
     batch, channels, shared = x.shape[0], middle.weight.layout.shape[2], down.span - down.stride
-    widen, narrow = (
-        tile and layer and layer.weight.panels(tile)
-        for tile, layer in ((p.expansion, expansion), (p.projection, projection))
-    )
-    narrowed = p.projection.dot.inputs if p.projection else "float32"
+    expansion = _Product(p.expansion, before) if p.expansion and before else None
+    projection = _Product(p.projection, after) if p.projection and after else None
+    narrowed = projection.tile.dot.inputs if projection else "float32"
     filters, slots = middle.weight.row_major(widen=True), p.rows * down.stride + shared
     for task in kernel.parallel(p.tasks):
         ring = kernel.private(slots if expansion else 0, across.size, channels)
         band = kernel.private(p.rows if projection else 0, across.out, channels, dtype=narrowed)
         for line, count, above in _bands(p, batch * down.out, task):
             wide, slot, result = x, None, middle.output
-            if expansion and p.expansion and widen:
+            if expansion:
                 top = line % down.out * down.stride - down.low
                 slot = functools.partial(_slot, top - above * down.stride, slots)
-                new = maximum(where(index(above) > 0, top + shared, top), 0)
-                rows = new, minimum(top + count * down.stride + shared, down.size)
-                _expand(p.expansion, x[line // down.out], widen, _to(expansion, ring), rows, slot)
+                # The band above has left the rows that the two share in the ring.
+                start = maximum(where(index(above) > 0, top + shared, top), 0)
+                stop = minimum(top + count * down.stride + shared, down.size)
+                _expand(expansion, x[line // down.out], start, stop, ring, slot)
                 wide = ring.view([batch, *ring.shape], [0, *ring.strides])
             if projection:
-                result = _to(middle, _in_place_of(band, line, batch, down.out))
+                result = _into(result, _in_place_of(band, line, batch, down.out))
             depthwise.convolve_lines(p.strips, wide, filters, result, line, line + count, slot)
-            if projection and p.projection and narrow:
-                pixels, most = count * across.out, p.rows * across.out
-                words = _in_words(p.projection, band.reshape(-1, channels), pixels, most)
-                _multiply(p.projection, words, pixels, narrow, projection.output, line * across.out)
+            if projection:
+                source, pixels = band.reshape(-1, channels), count * across.out
+                first = line * across.out
+                projection.multiply(source, pixels, source.shape[0], projection.output, first)
 
 
 def _slot(first: Index, slots: int, row: Index) -> Index:

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import copies, kernel, values
-from jaxkernels._src.native.control import Variable, ceil_div, even_size, loop
+from jaxkernels._src.native.control import Variable, ceil_div, even_size, loop, portion
+from jaxkernels._src.native.dot.tiles import rows_at
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, Value, fma, minimum, unravel
@@ -146,9 +147,6 @@ class _Step(NamedTuple):
     vector: Index
     channel: Index
 
-    def locate(self, output: Index) -> tuple[Ref, Index]:
-        return self.outputs[output], self.channel
-
 
 def _steps(p: Plan, rows: _Rows, x: Ref, lines: Ref, line: Index, y: Ref | None) -> Iterator[_Step]:
     """Loops over an output row, and meanwhile prefetches the next one of `y` and its new inputs.
@@ -223,7 +221,8 @@ def convolve_lines(
                     for value, use in _products(p, step, row, low):
                         total = sums[use.output]
                         total.value = fma(value, factors[use.tap], total.value)
-            output.store_tile([[total.value] for total in sums], [0], step.locate)
+            locate = rows_at(step.outputs, step.channel)
+            output.store_tile([[total.value] for total in sums], [0], locate)
 
 
 def weight_gradient(p: Plan, x: Ref, g: Ref, gradient: Ref) -> None:
@@ -238,7 +237,7 @@ def weight_gradient(p: Plan, x: Ref, g: Ref, gradient: Ref) -> None:
             rows = _Rows(p.axes, x, g)
             totals = kernel.private(gradient.shape[0] // taps, vectors, taps, lanes)
             copies.clear(totals)
-            for line in loop(part * count // parts, (part + 1) * count // parts):
+            for line in loop(*portion(part, parts, count)):
                 for step in _steps(p, rows, x, lines, line, g):
                     cotangents = [step.outputs[i].load(lanes) for i in range(step.strips.size)]
                     for row, number in rows:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import copies, kernel, values
-from jaxkernels._src.native.control import ceil_div, even_size, loop, overlapping, when
+from jaxkernels._src.native.control import ceil_div, even_size, loop, overlapping, portion, when
 from jaxkernels._src.native.dot import matrices, tiles
 from jaxkernels._src.native.dot.sums import Sums, correction
 from jaxkernels._src.native.dot.tiles import Lanes, Tile
@@ -73,16 +73,9 @@ def plan(problem: Problem, target: Target) -> Plan:
     splits = min(tile.panels, ceil_div(tasks, parts))
     across = axes[-1]
     has_rows = inputs == tile.inputs and used in (chunk_taps, across.most_taps)
-    is_run = (
-        across.input_per_tap == across.tap_step == groups == 1 and across.window.boundary == "zeros"
-    )
-    joins = (
-        is_run
-        and has_rows
-        and not weight.flipped
-        and tile.along is Lanes.OUTPUTS
-        and inputs <= _FEW_INPUTS
-    )
+    is_run = across.input_per_tap == across.tap_step == groups == 1
+    is_run &= across.window.boundary == "zeros" and not weight.flipped
+    joins = is_run and has_rows and tile.along is Lanes.OUTPUTS and inputs <= _FEW_INPUTS
     return Plan(axes, tile, pixels, sweep, chunk_taps, inputs, parts, splits, joins)
 
 
@@ -94,7 +87,7 @@ def convolve(p: Plan, x: Ref, weight: packing.Source, output: Output) -> None:
         _fill(output)
     for task in kernel.parallel(p.parts * p.splits):
         part, split = unravel(task, [p.parts, p.splits])
-        panels = split * tile.panels // p.splits, (split + 1) * tile.panels // p.splits
+        panels = portion(split, p.splits, tile.panels)
         block = _Block(p, x, weights, output)
         for region, start, stop in regions.shares(axes, x, y, part, p.parts, p.pixels):
             block.select_taps(region)

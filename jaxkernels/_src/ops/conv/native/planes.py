@@ -6,7 +6,6 @@ column of vectors, each input is loaded once for several kernel rows.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterator
 
@@ -20,7 +19,9 @@ from jaxkernels._src.native.control import (
     loop,
     overlapping,
     pieces,
+    portion,
 )
+from jaxkernels._src.native.dot.tiles import rows_at
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.target import Target
 from jaxkernels._src.native.values import Index, Value, fma, minimum, unravel, within
@@ -145,11 +146,8 @@ class _Band:
 
 
 def convolve(p: Plan, x: Ref, weight: Ref, output: Output) -> None:
-    x, lanes = (
-        _with_depth(copies.contiguous(_as_planes(x))),
-        min(kernel.target().lanes, p.across.out),
-    )
-    steps = [*x.shape[:2], *p.bands]
+    x = _with_depth(copies.contiguous(_as_planes(x)))
+    lanes, steps = min(kernel.target().lanes, p.across.out), [*x.shape[:2], *p.bands]
     with output.viewed(_as_planes).row_major() as result:
         y = _with_depth(result.places)
         least = _TASK_PRODUCTS // (p.band * p.across.out * weight.shape[0])
@@ -168,16 +166,8 @@ def convolve(p: Plan, x: Ref, weight: Ref, output: Output) -> None:
                             for value, i, m in products:
                                 sums[m].value = fma(value, factors[i], sums[m].value)
                         corner = y[image, channel, frame, top + row :, column]
-                        result.store_tile(
-                            [[total.value] for total in sums],
-                            [0],
-                            functools.partial(_locate, corner, channel),
-                            one_channel=True,
-                        )
-
-
-def _locate(corner: Ref, channel: Index, row: Index) -> tuple[Ref, Index]:
-    return corner[row], channel
+                        rows = [[total.value] for total in sums]
+                        result.store_tile(rows, [0], rows_at(corner, channel), one_channel=True)
 
 
 def weight_gradient(p: Plan, x: Ref, g: Ref, gradient: Ref) -> None:
@@ -191,7 +181,7 @@ def weight_gradient(p: Plan, x: Ref, g: Ref, gradient: Ref) -> None:
             for task in loop(first, last):
                 part, channel = unravel(task, [parts, channels])
                 copies.clear(totals)
-                for step in loop(part * count // parts, (part + 1) * count // parts):
+                for step in loop(*portion(part, parts, count)):
                     image, frame, number = unravel(step, steps)
                     top = number * p.band
                     band.fill(x[image, channel], frame, top)

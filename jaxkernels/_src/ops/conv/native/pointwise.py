@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import copies, kernel
-from jaxkernels._src.native.control import ceil_div, either, even_size, loop, overlapping
+from jaxkernels._src.native.control import ceil_div, either, even_size, loop, overlapping, portion
 from jaxkernels._src.native.dot import tiles
 from jaxkernels._src.native.dot.sums import Sums
 from jaxkernels._src.native.dot.tiles import Tile
@@ -133,7 +133,7 @@ def weight_gradient(p: Plan, x: Ref, g: Ref, gradient: Ref) -> None:
             totals = kernel.private(taps, rows, columns)
             for scratch in (samples, cotangents, totals):
                 copies.clear(scratch)
-            for step in loop(part * steps // parts, (part + 1) * steps // parts):
+            for step in loop(*portion(part, parts, steps)):
                 image, number, frame = unravel(step, counts)
                 first_tap, count, source = (reads[frame, i].load() for i in range(3))
                 _copy_block(cotangents, g[image, frame], number)

@@ -53,19 +53,15 @@ class Axis:
         edges = sorted({0, phase.outputs} | {i for i in crossings if 0 < i < phase.outputs})
         for first, last in itertools.pairwise(edges):
             start = phase.input + first * self.input_per_output
-            low, high = (
-                max(ceil_div(-start, step), 0),
-                min(ceil_div(size - start, step), phase.taps),
-            )
+            low = max(ceil_div(-start, step), 0)
+            high = min(ceil_div(size - start, step), phase.taps)
             if self.window.boundary != "zeros" and high - low < phase.taps:
                 # Each of these outputs reads the boundary in a pattern of its own.
                 for i in range(first, last):
                     yield Run(i, 1, 0, phase.taps, phase.input + i * self.input_per_output)
             elif low < high:
-                output, tap = (
-                    phase.output + first * self.output_step,
-                    phase.tap + low * self.tap_step,
-                )
+                output = phase.output + first * self.output_step
+                tap = phase.tap + low * self.tap_step
                 yield Run(output, last - first, tap, high - low, start + low * step)
 
     def source(self, start: Index, tap: Index) -> Any:
@@ -156,9 +152,8 @@ class Region:
                 for a, run in zip(axes, runs, strict=True)
             ]
 
-        output, outputs, self._first_tap, self._taps, self._starts = map(
-            field, range(len(Run._fields))
-        )
+        fields = map(field, range(len(Run._fields)))
+        output, outputs, self._first_tap, self._taps, self._starts = fields
         self._axes, self._x_strides = axes, x.strides[1:-1]
         self._sizes = [x.shape[0], *outputs]
         self._firsts = _dot(self._starts, x.strides[1:-1]), _dot(output, y.strides[1:-1])

@@ -192,12 +192,8 @@ class Chunk:
 
         for word in loop(words):
             for panel in loop(plan.panels):
-                copy(
-                    self._cotangents[panel],
-                    word,
-                    g.shift(tile.place(self.first_panel + panel)[1]),
-                    1,
-                )
+                channels = g.shift(tile.place(self.first_panel + panel)[1])
+                copy(self._cotangents[panel], word, channels, 1)
         # Each register tile fetches its share of the pixels that are likely to come next.
         last_x, last_g = offsets(count - 1)
         next_x = x.shift(last_x + self._entries[self._count - plan.inputs, 0].load())
@@ -212,17 +208,15 @@ class Chunk:
                 for k, height in even_pieces(plan.inputs, tile.rows):
                     for i in loop(fetched.value, minimum(fetched.value + share, plan.pixels)):
                         next_x.shift((i + 1) * pitch).prefetch(plan.inputs, level=2)
-                        next_g.shift((i + 1) * tile.outputs).prefetch(
-                            plan.panels * tile.width, level=2
-                        )
+                        cotangents = next_g.shift((i + 1) * tile.outputs)
+                        cotangents.prefetch(plan.panels * tile.width, level=2)
                     fetched.value += share
                     sums = Sums(tile, height)
                     for i, j in unrolled(words, 4):
                         scalars = [samples[i:, k:][j, m] for m in range(height)]
                         sums.add_outer(scalars, self._cotangents[panel, i:][j])
-                    sums.add_to(
-                        [self._sums[panel, row + k :][m] for m in range(height)], is_first=False
-                    )
+                    rows = self._sums[panel, row + k :]
+                    sums.add_to([rows[m] for m in range(height)], is_first=False)
 
     def store(self, gradient: Ref) -> None:
         plan, tile = self._plan, self._plan.tile

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from jaxkernels._src.expr.output import Output
 from jaxkernels._src.native import copies, kernel
-from jaxkernels._src.native.control import ceil_div, even_size, loop
+from jaxkernels._src.native.control import ceil_div, even_size, loop, portion
 from jaxkernels._src.native.dot import tiles
 from jaxkernels._src.native.dot.sums import Sums
 from jaxkernels._src.native.dot.tiles import Lanes, Tile
@@ -110,8 +110,7 @@ def weight_gradient(spec: DeformSpec, g: Ref, x: Ref, fields: Sequence[Ref], gra
         lowest = 0 if channels == conv.in_channels else minimum(lowest, conv.in_channels - channels)
         chunk.select_taps(spec.taps, _spaced(columns.strides[1], 1))
         pitch, offsets = columns.strides[0], _spaced(columns.strides[0], g.strides[0])
-        start, stop = (part * blocks // plan.parts for part in (chunk.part, chunk.part + 1))
-        for number in loop(start, stop):
+        for number in loop(*portion(chunk.part, plan.parts, blocks)):
             first, count = number * size, minimum(pixels - number * size, size)
             block.locate(first, count)
             for i in loop(count):
@@ -152,7 +151,7 @@ def input_gradients(
             changes = _columns(size + tile.rows, 1, conv.in_channels)
             unread = kernel.private(conv.in_channels)
             copies.clear(dx[part, image])
-            start, stop = (image * spec.pixels + p * spec.pixels // parts for p in (part, part + 1))
+            start, stop = (image * spec.pixels + edge for edge in portion(part, parts, spec.pixels))
             for first in loop(start, stop, size):
                 count = minimum(stop - first, size)
                 block.locate(first, count)

@@ -19,7 +19,7 @@ from jaxkernels._src.expr.expression import Expression
 from jaxkernels._src.expr.input import Input
 from jaxkernels._src.expr.layer import Layer
 from jaxkernels._src.expr.output import Output
-from jaxkernels._src.native import primitive
+from jaxkernels._src.native import choice, primitive
 from jaxkernels._src.native.primitive import Description, Shape
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.ops.conv import activations
@@ -27,8 +27,8 @@ from jaxkernels._src.ops.deform_conv import xla
 from jaxkernels._src.ops.deform_conv.native import kernels
 from jaxkernels._src.ops.deform_conv.spec import DeformSpec
 
-# Up to this many samples and products, XLA's form runs in well under a millisecond.
-_FEW_SAMPLES, _FEW_PRODUCTS = 1 << 15, 1 << 20
+# Up to this many samples, XLA's form runs in well under a millisecond.
+_FEW_SAMPLES = 1 << 15
 
 _deformable_p = primitive.define("native_deformable_convolution")
 
@@ -68,11 +68,14 @@ class _Pass:
         results: Sequence[jax.Array] = _deformable_p.bind(*arrays, operation=self, depth=0)
         return results
 
+    def has_batch(self, count: int) -> list[bool]:
+        return [True, False, *[True] * (count - 1)]
+
     def is_tiny(self, *arrays: Shape) -> bool:
         pixels, conv = arrays[0].shape[0] * self.spec.pixels, self.spec.conv
         products = pixels * math.prod(conv.shape("weight", 0))
         samples = pixels * self.spec.taps * conv.in_channels
-        return bool(samples <= _FEW_SAMPLES and products <= _FEW_PRODUCTS)
+        return bool(samples <= _FEW_SAMPLES and products <= choice.FEW_PRODUCTS)
 
     def as_layer(self, *arrays: Any) -> Any:
         return None
@@ -83,9 +86,6 @@ class _Pass:
 
 class _Forward(_Pass):
     """The sums, from `x`, the weight and the fields."""
-
-    def has_batch(self, count: int) -> list[bool]:
-        return [True, False, *[True] * (count - 1)]
 
     def as_layer(self, *arrays: Any) -> Layer:
         core = _Core(self.spec, self.spec.conv.shape("output", arrays[0].shape[0]))
@@ -104,18 +104,13 @@ class _Forward(_Pass):
 class _InputGradients(_Pass):
     """Those of `x` and the fields, from `x`, the weight, the fields and the cotangent."""
 
-    def has_batch(self, count: int) -> list[bool]:
-        return [True, False, *[True] * (count - 1)]
-
     def results(self, *arrays: Shape) -> list[Shape]:
         return [arrays[0], *arrays[2:-1]]
 
     def on_xla(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         x, weight, *fields, g = arrays
-        gradients: Sequence[jax.Array] = jax.vjp(
-            lambda x, *f: self.portable(x, weight, *f), x, *fields
-        )[1](g)
-        return gradients
+        _, pull_back = jax.vjp(lambda x, *f: self.portable(x, weight, *f), x, *fields)
+        return list(pull_back(g))
 
     def write(self, *refs: Any) -> None:
         x, weight, *others = refs
@@ -135,10 +130,8 @@ class _WeightGradient(_Pass):
     def on_xla(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         x, g, *fields = arrays
         weight = jnp.zeros_like(x, shape=self.spec.conv.shape("weight", 0))
-        gradients: Sequence[jax.Array] = jax.vjp(lambda w: self.portable(x, w, *fields), weight)[1](
-            g
-        )
-        return gradients
+        _, pull_back = jax.vjp(lambda w: self.portable(x, w, *fields), weight)
+        return list(pull_back(g))
 
     def write(self, *refs: Any) -> None:
         x, g, *fields, gradient = refs

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from jaxkernels._src.native import copies, kernel
-from jaxkernels._src.native.control import even_pieces, loop, unrolled, when
+from jaxkernels._src.native.control import even_pieces, loop, portion, unrolled, when
 from jaxkernels._src.native.dot.sums import Sums
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Value, index, minimum, unravel
@@ -45,8 +45,8 @@ def _sum_up(p: Plan, x: Ref, g: Ref, gradient: Ref) -> Ref:
             samples = Transformed(tiling, tiling.input_frames * tiling.tiles, tile.inputs)
             cotangents = Transformed(tiling, tiling.rows, tile.outputs, is_input=False)
             sums, guard = _sums(p), gradient_guard.TileBounds(tiling)
-            first = part * blocks // p.parts
-            for block in loop(first, (part + 1) * blocks // p.parts):
+            first, last = portion(part, p.parts, blocks)
+            for block in loop(first, last):
                 for row, place in tiling.places(block, tiling.input_frames):
                     samples.fill(row, own_x, tiling.input_place(place))
                 for row, place in tiling.places(block, tiling.frames):

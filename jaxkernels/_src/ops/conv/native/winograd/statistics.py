@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 from jaxkernels._src.native import copies, kernel, values
-from jaxkernels._src.native.control import Variable, ceil_div, loop
+from jaxkernels._src.native.control import Variable, ceil_div, loop, portion
 from jaxkernels._src.native.ir import I1
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value, maximum, minimum, unravel
@@ -25,13 +25,14 @@ class Statistics:
     def vectors(self) -> Iterator[Index]:
         return loop(self.partial.shape[2])
 
-    def read(self, vector: Index, matrix: Index = 0) -> list[Value]:
-        """The sums and then the maxima, of a vector of columns."""
+    def read(self, vector: Index, matrix: Index = 0, count: int = 1) -> list[Value]:
+        """The sums and then the maxima of a vector of columns, over `count` matrices."""
         _, parts, _, fields, lanes = self.partial.shape
         totals = [Variable(values.zeros(lanes)) for _ in range(fields)]
-        for part in loop(parts):
-            own = self.partial[matrix, part, vector]
-            _include(totals, [own[field].load(lanes) for field in range(fields)], self.sums)
+        for i in loop(count):
+            for part in loop(parts):
+                own = self.partial[matrix:][i, part, vector]
+                _include(totals, [own[field].load(lanes) for field in range(fields)], self.sums)
         return [total.value for total in totals]
 
 
@@ -57,8 +58,8 @@ def of_columns(
     for task in kernel.parallel(count * parts):
         matrix, part = unravel(task, [count, parts])
         copies.clear(partial[matrix, part])
-        stop = (part + 1) * rows // parts
-        for first in loop(part * rows // parts, stop, _BLOCK_ROWS):
+        start, stop = portion(part, parts, rows)
+        for first in loop(start, stop, _BLOCK_ROWS):
             marks = kernel.private(_BLOCK_ROWS, dtype=bool)
             for i in loop(_BLOCK_ROWS):
                 marks[i].store(is_marked(first + i))

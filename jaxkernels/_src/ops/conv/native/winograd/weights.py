@@ -47,16 +47,7 @@ def find_range(weight: Ref, result: Ref) -> None:
     for _ in kernel.parallel(1):
         widest, all_zeros = Variable(values.zeros(lanes)), Variable(values.zeros(lanes))
         for vector in columns.vectors():
-            sums = [Variable(values.zeros(lanes)) for _ in range(3)]
-            maxima = [Variable(values.zeros(lanes)) for _ in range(3)]
-            for tap in loop(taps):
-                found = columns.read(vector, tap)
-                for total, term in zip(sums, found[:3], strict=True):
-                    total.value += term
-                for total, term in zip(maxima, found[3:], strict=True):
-                    total.value = maximum(term, total.value)
-            size, bits, zeros = (total.value for total in sums)
-            highest, lowest, fraction = (total.value for total in maxima)
+            size, bits, zeros, highest, lowest, fraction = columns.read(vector, count=taps)
             mean, squares = size * (1 / count), Variable(values.zeros(lanes))
             for tap in loop(taps):
                 *_, high, low, _ = columns.read(vector, tap)
