@@ -75,11 +75,12 @@ class ExplainTest(support.TestCase):
         self.assertEmpty(native_support.kernels_of(mapped, _X[:, None], _W))
         for reason, table in {
             "no convolution": jk.explain(jnp.sin, _X),
+            "so small": jk.explain(conv, _X[:1, :2, :2, :1], _W[:, :, :1, :1]),
             "exported": jk.explain(exported.call, _X, _W),
             "pmap": jk.explain(mapped, _X[:, None], _W),
             "explicit axes": jk.explain(conv, _on_explicit_mesh(2)[1], _W),
         }.items():
-            self.assertRegex(table.splitlines()[-1], f"^No layer is accelerated: .*{reason}")
+            self.assertRegex(table.splitlines()[-1], f"^No layer is taken over: .*{reason}")
             self.assertLessEqual(max(map(len, table.splitlines())), 100)
 
     def test_accelerate_inside_pmap_is_the_way_out(self):

@@ -9,7 +9,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jaxkernels as jk
-from jaxkernels._src.accelerate.reports import hlo, timeline
+from jaxkernels._src.accelerate.reports import hlo, profiling, timeline
 
 _X, _W = support.random((2, 32, 32, 16)), support.random((3, 3, 16, 16), seed=1, scale=0.1)
 _LOOP = """
@@ -69,6 +69,38 @@ class ProfileTest(support.TestCase):
         rows = jk.profile(transform(jax.grad(lambda *a: model(*a).var())), _W, _X).rows
         scopes = {row.scope for row in rows if row.flops}
         self.assertEqual(scopes, {"stem", "loop", "stem (backward)", "loop (backward)"})
+
+    def test_equal_layers_keep_their_own_scopes(self):
+        layer = jax.jit(lambda weight, x: jk.conv2d(x, weight, padding=1))
+
+        def deep(weight, x):
+            for i in range(3):
+                with jax.named_scope(f"layer{i}"):
+                    x = layer(weight, x)
+            return x
+
+        for call in ((deep, _W), (jk.accelerate(deep), _W), (jk.prepare(deep, _W),)):
+            scopes = [row.scope for row in jk.profile(*call, _X).rows if row.flops]
+            self.assertCountEqual(scopes, [f"layer{i}/conv2d" for i in range(3)])
+
+    def test_reductions_have_their_names(self):
+        names = {"argmax": jnp.argmax, "argmin": jnp.argmin, "product": jnp.prod, "any": jnp.any}
+        rows = jk.profile(lambda x: [reduce(x, -1) for reduce in names.values()], _X).rows
+        self.assertContainsSubset(names, [row.operation.partition(",")[0] for row in rows])
+
+    def test_our_own_fft_counts_as_dispatch_and_the_users_does_not(self):
+        def resized(x):
+            return jax.image.resize(x, (2, 192, 192, 16), "linear"), jnp.fft.fft(x.ravel()[:64])
+
+        rows = jk.profile(jk.accelerate(resized), _X).rows
+        odd = [row for row in rows if "fft" in row.operation or "broadcast" in row.operation]
+        self.assertEqual([(row.scope, row.operation) for row in odd], [("fft", "fft")])
+
+    def test_dispatch_is_the_time_until_the_first_instruction(self):
+        events = [("Handle inputs", 1e6, 2e6), ("a", 3e6, 4e6), ("b", 5e6, 7e6)]
+        rows = profiling._rows(hlo.Module(_LOOP), [timeline.Event(*e) for e in events])
+        found = [(row.operation, row.milliseconds, row.share) for row in rows]
+        self.assertEqual(found, [("dispatch", 3, 3 / 6), ("cosine", 2, 2 / 6), ("sine", 1, 1 / 6)])
 
     def test_each_moment_counts_once(self):
         events = [

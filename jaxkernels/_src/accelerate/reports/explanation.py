@@ -33,7 +33,7 @@ _EXPLICIT = "its arrays are on a mesh with explicit axes; use jax.shard_map over
 _PARTITIONED = "the program spans several devices; use jax.shard_map over all mesh axes"
 _MAPPED = "it is in a pmap or a jitted shard_map; put accelerate inside that"
 _COLUMNS = (
-    Column("scope"),
+    Column("scope", is_scope=True),
     Column("operation"),
     Column("shapes", is_detail=True),
     Column("type"),
@@ -179,7 +179,7 @@ def _table(rows: Sequence[Row]) -> Table[Row]:
     has_one_reason = is_refused and len(reasons) == 1
     if is_refused:
         reason = min(reasons) if has_one_reason else "each row says why"
-        summary = f"No layer is accelerated: {reason}"
+        summary = f"No layer is taken over: {reason}"
     cells = [
         [r.scope, r.operation, r.shapes, r.dtype, r.kernel, "" if has_one_reason else r.note]
         for r in rows

@@ -18,12 +18,20 @@ _NAME = re.compile(r"%([\w.-]+)")
 # These run other computations, whose instructions have times of their own.
 CONTROL_FLOW = {"while": "loop", "conditional": "conditional", "call": "call"}
 _PRODUCTS = "convolution", "dot"
-_NAMES = CONTROL_FLOW | {"convolution": "conv", "dot": "matrix product", "reduce-window": "window"}
+_NAMES = CONTROL_FLOW | {"convolution": "conv", "dot": "matrix product"}
 _FREE = "parameter", "constant", "bitcast", "tuple", "get-tuple-element"
 _MOVES = "broadcast", "reshape", "copy", "iota", "slice", "convert"
 _REDUCING = "reduce", "reduce-window", "select-and-scatter", "scatter", "gather", "sort"
 # These touch only a part of their arrays, so sizes say nothing of the bytes that they move.
 _PARTIAL = {"dynamic-slice", "dynamic-update-slice", "gather", "scatter", "slice", *CONTROL_FLOW}
+_REDUCERS = {
+    "add": "sum",
+    "multiply": "product",
+    "maximum": "max",
+    "minimum": "min",
+    "or": "any",
+    "and": "all",
+}
 _LABELS = 4
 
 
@@ -100,6 +108,12 @@ class Module:
             for callee in own.callees:
                 self.callers[callee].append(own)
 
+    def ballast(self) -> set[str]:
+        """The small FFTs that make XLA dispatch our kernels asynchronously, and their zeros."""
+        ffts = (own for own in self.instructions.values() if own.opcode == "fft")
+        ours = (own for own in ffts if own.op_name.rpartition("/")[2].startswith("native"))
+        return {name for own in ours for name in (own.name, *own.operands)}
+
     def _parts(self, own: Instruction) -> list[Instruction]:
         """What a fusion is made of, with its products and reductions first."""
         if own.opcode != "fusion":
@@ -146,18 +160,27 @@ class Module:
     def _label(self, own: Instruction) -> str:
         if own.opcode == "custom-call":
             return own.find(r'custom_call_target="(.*?)"')
-        name = _NAMES.get(own.opcode, own.opcode)
-        if own.opcode in ("reduce", "reduce-window"):
-            how = self.computations[own.callees[0]][-1].opcode
-            known = {"add": "sum", "maximum": "max", "minimum": "min"}.get(how, "reduce")
-            return known if own.opcode == "reduce" else f"{name} {known}"
-        return name
+        if own.opcode == "reduce":
+            return self._reducer(own)
+        if own.opcode == "reduce-window":
+            return f"window {self._reducer(own)}"
+        return _NAMES.get(own.opcode, own.opcode)
+
+    def _reducer(self, own: Instruction) -> str:
+        steps = self.computations[own.callees[0]]
+        # A value and its index, which are chosen by comparing twice, and a third time for NaN.
+        if len(own.results) == 2 and own.results[1].dtype[0] in "su":
+            directions = {step.find(r"direction=(\w+)") for step in steps}
+            if {"EQ", "LT"} <= directions:
+                return "argmax" if "GT" in directions else "argmin"
+        return _REDUCERS.get(steps[-1].opcode, "reduce")
 
     def work(self, own: Instruction) -> Work:
         inputs, results = self._inputs(own), own.results
         if description := own.find(r'description = \\?"(.*?)\\?"'):
             found, name = Description.from_text(description), own.find(r'\bname = \\?"(.*?)\\?"')
-            labels, shapes = [name, *found.before, *found.after], found.shapes
+            fused = (step.removesuffix("_element_type") for step in (*found.before, *found.after))
+            labels, shapes = [name, *fused], found.shapes
             products, moved = found.products, float(found.bytes)
         else:
             parts = self._parts(own) or [own]

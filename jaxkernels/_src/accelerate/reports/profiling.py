@@ -24,7 +24,7 @@ _SPAN = "jaxkernels.profile"
 _LEAST_CALLS, _MOST_CALLS, _SECONDS = 3, 10, 0.5
 _JITTED = type(jax.jit(abs))
 _COLUMNS = (
-    Column("scope"),
+    Column("scope", is_scope=True),
     Column("operation"),
     Column("shapes", is_detail=True),
     Column("runs on"),
@@ -57,7 +57,7 @@ class Row(NamedTuple):
 
 
 class Profile(Table[Row]):
-    # The time of the whole call, which includes Python's and XLA's dispatch.
+    # The time of the whole call. Unlike the rows, it includes waiting for threads.
     milliseconds: float
 
 
@@ -126,8 +126,28 @@ def _trace(executable: _Executable) -> list[timeline.Event]:
     return [timeline.Event(event.name, event.start_ns, event.end_ns) for event in events]
 
 
-def _rows(module: hlo.Module, times: dict[str, timeline.Time]) -> list[Row]:
-    rows, total = [], sum(own.duration for own in times.values()) or 1
+def _fastest_call(events: Sequence[timeline.Event]) -> tuple[float, list[timeline.Event]]:
+    """Its duration, and its events with their times counted from its start."""
+    spans = sorted((event for event in events if event.name == _SPAN), key=lambda e: e.start)
+    # The event that ends an instruction may come after the call has returned.
+    span, limit = min(
+        zip(spans, [*(s.start for s in spans[1:]), float("inf")], strict=True),
+        key=lambda pair: pair[0].end - pair[0].start,
+    )
+    return span.end - span.start, [
+        timeline.Event(name, min(start, span.end) - span.start, min(end, span.end) - span.start)
+        for name, start, end in events
+        if span.start <= start < (limit if name.startswith(timeline.END) else span.end)
+    ]
+
+
+def _rows(module: hlo.Module, events: Sequence[timeline.Event]) -> list[Row]:
+    times = timeline.times(module, events)
+    # All that precedes the first instruction, and the work that only serves dispatching.
+    dispatch = min((event.start for event in events if event.name in times), default=0)
+    dispatch += sum(times.pop(name).duration for name in module.ballast() & times.keys())
+    total = dispatch + sum(own.duration for own in times.values()) or 1
+    rows = [Row("", "dispatch", "", "XLA", dispatch / 1e6, dispatch / total, 0, 0, 1, "")]
     for name, (nanoseconds, runs) in times.items():
         instruction = module.instructions[name]
         scope, work = module.scope(instruction), module.work(instruction)
@@ -171,8 +191,9 @@ def profile(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     Returns:
       Text to print, with a row for each kernel and each piece of XLA's work, slowest first: its
       named scope, shapes, who runs it, milliseconds, share and rate. Work that overlaps shares its
-      time. The last line has the totals of `native` and `XLA`. The attribute `rows` has the same
-      as named tuples, and `milliseconds` the time of the call.
+      time, and the row `dispatch` is the time until the program starts. The last line has the
+      totals of `native` and `XLA`. The attribute `rows` has the same as named tuples, and
+      `milliseconds` the time of the call.
 
     Examples:
       >>> import jax
@@ -181,7 +202,7 @@ def profile(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
       >>> def layer(x):
       ...     with jax.named_scope("square"):
       ...         return x @ x
-      >>> slowest = jk.profile(layer, jnp.ones((256, 256))).rows[0]
+      >>> slowest = jk.profile(layer, jnp.ones((1024, 1024))).rows[0]
       >>> slowest.scope, slowest.operation, slowest.runner
       ('square', 'matrix product', 'XLA')
     """
@@ -198,16 +219,5 @@ def profile(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
             "`jax.profiler.trace` and XProf"
         )
     executable = _compile(fun, args, kwargs)
-    events, module = _trace(executable), hlo.Module(executable.text)
-    spans = sorted((event for event in events if event.name == _SPAN), key=lambda e: e.start)
-    # The event that ends an instruction may come after the call has returned.
-    span, limit = min(
-        zip(spans, [*(s.start for s in spans[1:]), float("inf")], strict=True),
-        key=lambda pair: pair[0].end - pair[0].start,
-    )
-    inside = [
-        timeline.Event(name, min(start, span.end), min(end, span.end))
-        for name, start, end in events
-        if span.start <= start < (limit if name.startswith(timeline.END) else span.end)
-    ]
-    return _table(_rows(module, timeline.times(module, inside)), (span.end - span.start) / 1e6)
+    nanoseconds, events = _fastest_call(_trace(executable))
+    return _table(_rows(hlo.Module(executable.text), events), nanoseconds / 1e6)

@@ -8,7 +8,7 @@ _WRAPPED = re.compile(r"(jit|jvp|transpose|vmap|pmap)\((.*)\)", re.DOTALL)
 # Control flow, private functions, and the subscripts of an `einsum`.
 _OF_JAX = re.compile(
     r"while|body|cond|branch_\d+_fun|closed_call|eval_jaxpr|checkpoint|rematted_computation"
-    r"|shard_map|jit\((_.*|<lambda>)\)|.*->.*|"
+    r"|platform|shard_map|jit\((_.*|<lambda>)\)|.*->.*|"
 )
 # A scope of one of these forms is a note on its layer's type, as the quantizer leaves them.
 _NOTE = re.compile(r"int8|float: .*", re.DOTALL)

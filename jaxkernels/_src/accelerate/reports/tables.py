@@ -14,12 +14,17 @@ class Column(NamedTuple):
     is_number: bool = False
     # In a table that is too wide, it moves to a second line of its row.
     is_detail: bool = False
+    # If it is cut, it keeps both ends, which tell one layer from another.
+    is_scope: bool = False
 
 
-def _shortened(text: str, width: int) -> str:
-    """Without its middle. The ends of a scope tell one layer from another."""
+def _fitted(text: str, column: Column, width: int) -> str:
     kept = width - len("..")
-    return text if len(text) <= width else f"{text[: kept // 3]}..{text[kept // 3 - kept :]}"
+    if len(text) > width and column.is_scope:
+        return f"{text[: kept // 3]}..{text[kept // 3 - kept :]}"
+    if len(text) > width:
+        return f"{text[:kept]}.."
+    return text.rjust(width) if column.is_number else text.ljust(width)
 
 
 def _lines(columns: Sequence[Column], cells: Sequence[Sequence[str]]) -> list[str]:
@@ -35,10 +40,7 @@ def _lines(columns: Sequence[Column], cells: Sequence[Sequence[str]]) -> list[st
         widths[max(widths, key=widths.__getitem__)] -= 1
     lines = []
     for row in rows:
-        padded = (
-            row[i].rjust(width) if columns[i].is_number else _shortened(row[i], width).ljust(width)
-            for i, width in widths.items()
-        )
+        padded = (_fitted(row[i], columns[i], width) for i, width in widths.items())
         lines.append(_GAP.join(padded).rstrip())
         rest, room = [row[i] for i in details if row[i]], _WIDTH - len(_INDENT)
         for text in [_GAP.join(rest)] if len(_GAP.join(rest)) <= room else rest:
