@@ -5,22 +5,43 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import numpy.typing as npt
 
 from jaxkernels._src import arguments
+from jaxkernels.bench import _workload
 from jaxkernels.bench._workload import Arrays, Workload
+
+
+def for_rivals(workload: Workload, name: str, array: Any) -> Any:
+    """One of our arguments or results, channels-first and of a type that every library reads."""
+    array = np.asarray(array)
+    array = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+    stays = workload.channels_first or "x" not in workload.shapes
+    return array if stays else _workload.to_channels_first(name, array)
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """`arrays` and `cotangent` are channels-first and 32 bits wide, whatever the race's format."""
+    """`arrays` and `cotangent` are channels-first, whatever the race's format."""
 
     workload: Workload
     arrays: Arrays
     # None when only the forward pass is raced.
     cotangent: npt.NDArray[Any] | None
     output_shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, workload: Workload, arrays: Arrays | None = None, cotangent: Any = None) -> "Task":
+        """From arrays in the workload's own format."""
+        y = jax.tree.leaves(jax.eval_shape(workload.forward(), workload.types()))[0]
+        return cls(
+            workload,
+            {name: for_rivals(workload, name, arrays[name]) for name in workload.shapes if arrays},
+            None if cotangent is None else for_rivals(workload, "y", cotangent),
+            for_rivals(workload, "y", np.empty(y.shape, np.float32)).shape,
+        )
 
     @property
     def rank(self) -> int:

@@ -7,14 +7,12 @@ import dataclasses
 import functools
 import io
 import pathlib
-import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-import PIL
 import torch
 from absl import app, flags
 from matplotlib import cbook
@@ -25,7 +23,6 @@ from torchvision.models import detection
 
 import jaxkernels as jk
 from benchmarks import report, timing
-from benchmarks.rivals.pytorch import versions
 from docs.examples import mask_rcnn, mask_rcnn_weights, resnet
 from jaxkernels.bench import _table
 
@@ -198,8 +195,8 @@ def _largest_difference(ours: Any, theirs: Any) -> float:
     return float(np.max([np.abs(np.asarray(a, np.float32) - b).max() for a, b in arrays]))
 
 
-def _run(name: str) -> dict[str, Any]:
-    race = _RACES[name]()
+def _race(row: report.Race) -> report.Race:
+    race = _RACES[row["workload"]]()
     arrays, start = jax.device_put(race.arrays), time.perf_counter()
     program = jax.jit(race.ours).lower(*arrays).compile()
     compile_seconds = time.perf_counter() - start
@@ -224,36 +221,24 @@ def _run(name: str) -> dict[str, Any]:
     }
 
 
-def _cells(race: report.Race) -> dict[str, str]:
-    rival = report.best_rival(race)
-    return {
-        "race": race["workload"],
-        "ms": f"{race['ms'][report.OURS]:.2f}",
-        "rival": rival,
-        "speed": f"{report.speed(race, rival):.2f}x",
-        "largest difference": f"{race['difference']:.1e}",
-        "temp MB": f"{race['temp_mb']:.2f}",
-        "compile s": f"{race['compile_s']:.1f}",
-    }
+def _tables(races: Sequence[report.Race]) -> str:
+    rows = [
+        {"race": race["workload"], **report.cells(race)}
+        | {"largest difference": f"{race['difference']:.1e}", "temp MB": f"{race['temp_mb']:.2f}"}
+        for race in races
+    ]
+    notes = [
+        f"{race['workload']} takes {race['ms'][report.OURS] / ms:.2f} times as long as {baseline}."
+        for race in races
+        for baseline, ms in race["baseline_ms"].items()
+    ]
+    return "\n\n".join([_table.markdown(rows), *notes])
 
 
 def main(argv: Sequence[str]) -> None:
-    names = timing.chosen(argv, FLAGS.only, _RACES)
-    timing.set_up()
-    results = timing.Results("benchmarks.detection", {"Pillow": PIL.__version__, **versions()})
-    rows = [{"workload": name} for name in names]
-    for number, row in enumerate(rows, start=1):
-        if results.wants(row):
-            print(f"[{number}/{len(rows)}] {row['workload']}", file=sys.stderr, flush=True)
-            results.add(row, _run(row["workload"]))
-    races = results.of(rows)
-    print(_table.markdown([_cells(race) for race in races]))
-    for race in races:
-        for baseline, ms in race["baseline_ms"].items():
-            ratio = race["ms"][report.OURS] / ms
-            print(f"\n{race['workload']} takes {ratio:.2f} times as long as {baseline}.")
-    if wrong := [race["workload"] for race in races if not race["agrees"]]:
-        sys.exit(f"The results differ from the rival's in: {'; '.join(wrong)}")
+    timing.set_up(argv)
+    plan = [{"workload": name} for name in timing.chosen(FLAGS.only, _RACES)]
+    timing.run("benchmarks.detection", ("Pillow", "torch", "torchvision"), plan, _race, _tables)
 
 
 if __name__ == "__main__":

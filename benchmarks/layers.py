@@ -1,4 +1,4 @@
-"""Convolutions of published networks at their usual sizes, and calls that are easy to get slow.
+"""Short ways to write a workload; the convolutions of published networks; and hard ones.
 
 Shapes are channels-last.
 """
@@ -27,6 +27,28 @@ def deform(x: tuple[int, ...], out: int | None = None, **options: Any) -> Worklo
 
 def upsample(x: tuple[int, ...], out: int, kernel: int) -> Workload:
     return conv(x, out, kernel, stride=2, padding=(kernel - 1) // 2, transposed=True)
+
+
+def pool(kind: str, x: tuple[int, ...], window: int = 3, stride: int = 2) -> Workload:
+    options = {"window": (window,) * (len(x) - 2), "stride": stride, "padding": (window - 1) // 2}
+    return Workload(f"{kind}_pool", {"x": x}, options)
+
+
+def warp(x: tuple[int, ...], *points: int) -> Workload:
+    return Workload("grid_sample", {"x": x, "grid": (x[0], *(points or x[1:-1]), len(x) - 2)})
+
+
+def rois(x: tuple[int, ...], count: int, **options: Any) -> Workload:
+    shapes = {"x": x, "boxes": (count, 4), "batch_indices": (count,)}
+    return Workload("roi_align", shapes, {"size": (7, 7), **options})
+
+
+def typed(dtype: str, workloads: dict[str, Workload], *names: str) -> dict[str, Workload]:
+    """Those with these names, or all, in a type that their new names end with."""
+    return {
+        f"{name} {dtype}": dataclasses.replace(workloads[name], dtype=dtype)
+        for name in names or workloads
+    }
 
 
 LAYERS = {
@@ -63,14 +85,13 @@ LAYERS = {
     "EDVR deformable 8 offset groups 2x64x64x64": deform((2, 64, 64, 64), offset_groups=8),
 }
 
-HALF = {
-    f"{name} bfloat16": dataclasses.replace(LAYERS[name], dtype="bfloat16")
-    for name in (
-        "ResNet 3x3 8x28x28x128",
-        "ResNet 1x1 8x14x14x1024 to 256",
-        "MobileNet depthwise 3x3 8x28x28x192",
-    )
-}
+HALF = typed(
+    "bfloat16",
+    LAYERS,
+    "ResNet 3x3 8x28x28x128",
+    "ResNet 1x1 8x14x14x1024 to 256",
+    "MobileNet depthwise 3x3 8x28x28x192",
+)
 
 CLIFFS = {
     "rate 36 8x65x65x512 to 32": conv((8, 65, 65, 512), 32, dilation=36),

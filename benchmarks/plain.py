@@ -6,7 +6,6 @@ Usage: python -m benchmarks.plain [flags]
 import functools
 import math
 import random
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,9 +32,9 @@ _ESTIMATED_MS = (0.1, 8)
 _ATTEMPTS = 200
 
 flags.DEFINE_integer("seed", 0, "With a draw's number and the next three flags, it fixes the draw.")
-flags.DEFINE_list("kinds", list(drawn_layers.KINDS), "Of layer.")
-flags.DEFINE_list("types", list(_TYPES), "Of the operands.")
-flags.DEFINE_list("calls", list(_CALLS), "How we are called.")
+timing.define_subset("kinds", drawn_layers.KINDS, "Of layer.")
+timing.define_subset("types", _TYPES, "Of the operands.")
+timing.define_subset("calls", _CALLS, "How we are called.")
 flags.DEFINE_integer("count", 100, "How many layers to draw.", lower_bound=1)
 flags.DEFINE_integer("first", 0, "The number of the first draw.", lower_bound=0)
 flags.adopt_module_key_flags(timing)
@@ -44,10 +43,11 @@ FLAGS = flags.FLAGS
 
 def _estimated_ms(jaxpr: core.Jaxpr) -> float:
     """Plain JAX's time, roughly. Measuring it would make the draws depend on the machine."""
-    total = sum(map(_estimated_ms, _inner(jaxpr)))
+    total = 0.0
     for equation in jaxpr.eqns:
         size, name = sum(v.aval.size for v in equation.outvars), equation.primitive.name
         operands, options = [v.aval for v in equation.invars], equation.params
+        total += sum(map(_estimated_ms, core.jaxprs_in_params(options)))
         total += (size + sum(operand.size for operand in operands)) / 2e7
         if name == "dot_general":
             depth = math.prod(operands[0].shape[i] for i in options["dimension_numbers"][0][0])
@@ -59,11 +59,6 @@ def _estimated_ms(jaxpr: core.Jaxpr) -> float:
         elif "window_dimensions" in options:
             total += size * math.prod(options["window_dimensions"]) / 1e6
     return total
-
-
-def _inner(jaxpr: core.Jaxpr) -> list[core.Jaxpr]:
-    values = (getattr(v, "jaxpr", v) for equation in jaxpr.eqns for v in equation.params.values())
-    return [value for value in values if isinstance(value, core.Jaxpr)]
 
 
 def _function(layer: drawn_layers.Layer, sums: Any, call: str) -> Callable[..., Any]:
@@ -95,7 +90,8 @@ def _draw(number: int) -> tuple[dict[str, Any], drawn_layers.Layer]:
             if _ESTIMATED_MS[0] <= _estimated_ms(jaxpr) <= _ESTIMATED_MS[1]:
                 sizes = ["x".join(map(str, shape)) for shape in (layer.x, layer.weight) if shape]
                 row = {"seed": FLAGS.seed, "draw": number, "kind": kind, "type": name, "call": call}
-                return row | {"workload": f"{layer.text}: {' by '.join(sizes)}"}, layer
+                workload = f"{layer.text}: {' by '.join(sizes)}"
+                return row | {"workload": workload, "jax": jax.__version__}, layer
     raise app.UsageError(f"JAX has no layer of {FLAGS.kinds} in {FLAGS.types} for {FLAGS.calls}")
 
 
@@ -108,8 +104,8 @@ def _arguments(layer: drawn_layers.Layer, dtype: Any) -> list[jax.Array]:
     return [jax.device_put(np.asarray(array, dtype)) for array in (weight / 16, x)]
 
 
-def _race(layer: drawn_layers.Layer, type_name: str, call: str) -> dict[str, Any]:
-    dtype, sums, allowed = _TYPES[type_name]
+def _race(row: report.Race) -> report.Race:
+    (_, layer), (dtype, sums, allowed), call = _draw(row["draw"]), _TYPES[row["type"]], row["call"]
     function, (weight, x) = _function(layer, sums, call), _arguments(layer, dtype)
     ours = jk.prepare(function, weight) if call == "prepare" else jax.jit(jk.accelerate(function))
     entries = {
@@ -139,28 +135,23 @@ def _cells(race: report.Race) -> dict[str, str]:
         **{key: str(race[key]) for key in ("draw", "kind", "workload", "type", "call")},
         "over plain JAX": report.format_ratio(report.speed(race, report.PLAIN)),
         "its ms": f"{race['ms'][report.PLAIN]:.3g}",
-        "temp MB": f"{race['temporary_bytes'][report.OURS] / 1e6:.2f}",
-        "its temp MB": f"{race['temporary_bytes'][report.PLAIN] / 1e6:.2f}",
+        "temp MB": report.megabytes(race["temporary_bytes"][report.OURS]),
+        "its temp MB": report.megabytes(race["temporary_bytes"][report.PLAIN]),
+        "distance": f"{race['distance']:.1e}",
     }
 
 
+def _tables(races: Sequence[report.Race]) -> str:
+    races = sorted(races, key=lambda race: report.speed(race, report.PLAIN))
+    return f"{_table.markdown([*map(_cells, races)])}\n\n{report.plain_summary(races)}"
+
+
 def main(argv: Sequence[str]) -> None:
-    for flag, known in (("kinds", drawn_layers.KINDS), ("types", _TYPES), ("calls", _CALLS)):
-        if argv[1:] or not FLAGS[flag].value or not set(FLAGS[flag].value) <= set(known):
-            raise app.UsageError(f"give only flags; --{flag} takes some of {', '.join(known)}")
-    timing.set_up()
-    results, plan = timing.Results("benchmarks.plain", {}), []
-    for number in range(FLAGS.first, FLAGS.first + FLAGS.count):
-        row, layer = _draw(number)
-        plan.append(row := row | {"jax": jax.__version__})
-        if results.wants(row):
-            print(*row.values(), end=": ", file=sys.stderr, flush=True)
-            results.add(row, race := _race(layer, row["type"], row["call"]))
-            print(report.format_ratio(report.speed(race, report.PLAIN)), file=sys.stderr)
-    races = sorted(results.of(plan), key=lambda race: report.speed(race, report.PLAIN))
-    print(f"{_table.markdown([*map(_cells, races)])}\n\n{report.plain_summary(races)}")
-    if wrong := {race["draw"]: race["distance"] for race in races if not race["agrees"]}:
-        sys.exit(f"These draws differ from plain JAX's results, by so much: {wrong}")
+    timing.set_up(argv)
+    if not (FLAGS.kinds and FLAGS.types and FLAGS.calls):
+        raise app.UsageError("--kinds, --types and --calls may not be empty")
+    plan = [_draw(number)[0] for number in range(FLAGS.first, FLAGS.first + FLAGS.count)]
+    timing.run("benchmarks.plain", (), plan, _race, _tables)
 
 
 if __name__ == "__main__":

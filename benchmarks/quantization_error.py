@@ -9,12 +9,10 @@ Usage: python -m benchmarks.quantization_error [NETWORK ...] [--crops=32] [--out
 
 import argparse
 import functools
+import importlib.metadata
 import importlib.resources
 import json
-import os
 import pathlib
-import tempfile
-import warnings
 
 import jax
 import numpy as np
@@ -24,13 +22,10 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.numpy import load_file
 
+from benchmarks.networks import pytorch
+from benchmarks.rivals import onnx_engines
 from docs.examples import plain_vit, resnet
 from jaxkernels import quantize
-
-# ONNX Runtime sends telemetry as it starts, before `disable_telemetry_events` can be called.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-import onnxruntime
-from onnxruntime import quantization
 
 SAMPLED = "astronaut.png", "coffee.png", "rocket.jpg", "ihc.png"
 HELD_OUT = "chelsea.png", "motorcycle_left.png", "camera.png", "retina.jpg"
@@ -131,31 +126,13 @@ NETWORKS = {
 }
 
 
-class Reader(quantization.CalibrationDataReader):
-    def __init__(self, samples):
-        self._samples = iter(samples)
-
-    def get_next(self):
-        return next(({"x": x} for x in self._samples), None)
-
-
 def onnx_runtime(model, samples, photos):
     """Its logits, for each choice of operators."""
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        exact, rounded = f"{folder}/float.onnx", f"{folder}/int8.onnx"
-        example = (torch.tensor(samples[0]),)
-        torch.onnx.export(model, example, exact, input_names=["x"], opset_version=20, dynamo=False)
-        for name, operators in OPERATORS.items():
-            quantization.quantize_static(
-                exact,
-                rounded,
-                Reader(samples),
-                op_types_to_quantize=operators,
-                per_channel=True,
-                activation_type=quantization.QuantType.QUInt8,
-            )
-            session = onnxruntime.InferenceSession(rounded)
-            yield name, [session.run(None, {"x": x})[0] for x in photos]
+    exact = pytorch.to_onnx(model, samples[0])
+    for name, operators in OPERATORS.items():
+        rounded = onnx_engines.quantized(exact, ({"x": x} for x in samples), operators, fold=False)
+        session = onnx_engines.session_of(rounded)
+        yield name, [session.run(None, {"x": x})[0] for x in photos]
 
 
 def measure(network, count):
@@ -177,7 +154,7 @@ def measure(network, count):
     return {
         "crops": count,
         "jaxkernels": ours,
-        f"onnxruntime {onnxruntime.__version__}": theirs,
+        f"onnxruntime {importlib.metadata.version('onnxruntime')}": theirs,
         "ratio": round(ours["error"] / min(own["error"] for own in theirs.values()), 2),
     }
 

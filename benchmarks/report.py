@@ -28,14 +28,26 @@ def speed(race: Race, other: str | None) -> float | None:
     return race["ms"][other] / race["ms"][OURS] if other in race["ms"] else None
 
 
+def lead(race: Race) -> float | None:
+    """Our speed over the best rival's."""
+    return speed(race, best_rival(race))
+
+
 def standing(race: Race) -> str:
-    """Our speed over the best rival's, and everyone's milliseconds."""
+    """Our lead, everyone's milliseconds, and who was left out."""
     times = ", ".join(f"{name} {ms:.2f}" for name, ms in race["ms"].items())
-    return f"{format_ratio(speed(race, best_rival(race)))} ({times})"
+    notes = "".join(f"\n  without {n}: {why}" for n, why in race.get("left_out", {}).items())
+    return f"{format_ratio(lead(race) or speed(race, PLAIN))} ({times}){notes}"
 
 
-def progress(race: Race) -> str:
-    return f"{race['workload']}, {_heading(race)}: {standing(race)}"
+def cells(race: Race) -> dict[str, str]:
+    """Those that every table of races against rivals has."""
+    return {
+        "ms": f"{race['ms'][OURS]:.4g}",
+        "best rival": best_rival(race) or "-",
+        "over it": format_ratio(lead(race)),
+        "compile s": f"{race['compile_s']:.1f}",
+    }
 
 
 def kind(race: Race) -> str:
@@ -56,7 +68,7 @@ def speeds(races: Iterable[Race]) -> dict[str, dict[str, list[float]]]:
     """Our speeds over the best rival, for each kind of work and each mode and data format."""
     found: dict[str, dict[str, list[float]]] = {}
     for race in races:
-        if ratio := speed(race, best_rival(race)):
+        if ratio := lead(race):
             found.setdefault(kind(race), {}).setdefault(_heading(race), []).append(ratio)
     return found
 
@@ -92,21 +104,21 @@ def summary(races: Sequence[Race]) -> str:
 
 
 def details(races: Sequence[Race]) -> str:
-    return _table.markdown([*map(_cells, races)])
+    rows = [
+        {
+            "workload": race["workload"],
+            "mode": _heading(race),
+            **cells(race),
+            "over plain JAX": format_ratio(speed(race, PLAIN)),
+            "temp MB": megabytes(race["temporary_bytes"]),
+        }
+        for race in races
+    ]
+    return _table.markdown(rows)
 
 
-def _cells(race: Race) -> dict[str, str]:
-    ms, rival = race["ms"][OURS], best_rival(race)
-    return {
-        "workload": race["workload"],
-        "mode": _heading(race),
-        "ms": f"{ms:.3g}",
-        "best rival": rival or "-",
-        "over it": format_ratio(speed(race, rival)),
-        "over plain JAX": format_ratio(speed(race, PLAIN)),
-        "compile s": f"{race['compile_s']:.1f}",
-        "temp MB": f"{race['temporary_bytes'] / 1e6:.0f}",
-    }
+def megabytes(size: int | None) -> str:
+    return "-" if size is None else f"{size / 1e6:.2f}"
 
 
 def format_ratio(value: float | None) -> str:

@@ -1,6 +1,7 @@
-"""What the CPU races share: their flags, their interleaved turns and their results file."""
+"""What the CPU races share: their flags, their interleaved turns, and the loop over a plan."""
 
 import ctypes
+import importlib.metadata
 import itertools
 import json
 import math
@@ -10,7 +11,8 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -52,15 +54,22 @@ def _reuse_memory() -> None:
         ctypes.CDLL(None).mallopt(option, value)
 
 
-def chosen(argv: Sequence[str], only: str, names: Collection[str]) -> list[str]:
+def define_subset(name: str, known: Collection[str], text: str) -> None:
+    """A flag that lists some of the `known` names, and by default all."""
+    flags.DEFINE_list(name, list(known), text)
+    flags.register_validator(name, set(known).issuperset, f"takes only {', '.join(known)}")
+
+
+def chosen(only: str, names: Collection[str]) -> list[str]:
     """The races in whose name the expression `only` is found."""
-    found = [name for name in names if re.search(only, name)]
-    if argv[1:] or not found:
-        raise app.UsageError(f"give only flags; --only must match one of {list(names)}")
+    if not (found := [name for name in names if re.search(only, name)]):
+        raise app.UsageError(f"--only must match one of: {'; '.join(names)}")
     return found
 
 
-def set_up() -> None:
+def set_up(argv: Sequence[str]) -> None:
+    if argv[1:]:
+        raise app.UsageError(f"give only flags; got {' '.join(argv[1:])}")
     logging.set_verbosity(logging.WARNING)
     if FLAGS.reuse_memory:
         _reuse_memory()
@@ -95,38 +104,65 @@ def _machine() -> dict[str, Any]:
     }
 
 
-class Results:
-    """Races, with what is needed to repeat them. They go on from `--output`, and are kept there.
+def _versions(packages: Iterable[str]) -> dict[str, str]:
+    try:
+        return {name: importlib.metadata.version(name) for name in ("jax", *packages)}
+    except importlib.metadata.PackageNotFoundError as error:
+        raise app.UsageError(f"install {error.name}, or leave it out of --rivals") from None
 
-    A `row` is the fields that tell one race from the others.
+
+def _read(path: pathlib.Path | None) -> dict[str, Any]:
+    """Earlier races, with what is needed to repeat them, or none yet."""
+    if not (path and path.exists() and (text := path.read_text())):
+        return {"commands": [], "machine": _machine(), "versions": {}, "races": []}
+    if (results := json.loads(text))["machine"] != _machine():
+        raise app.UsageError(f"{path} is from another machine: remove it, or name another")
+    return results
+
+
+def _write(path: pathlib.Path, results: dict[str, Any]) -> None:
+    """In one step, since a run that is stopped must not leave half a file."""
+    draft = path.with_name(f"{path.name}.part")
+    draft.write_text(json.dumps(results, indent=1) + "\n")
+    draft.replace(path)
+
+
+def run(
+    module: str,
+    packages: Iterable[str],
+    plan: Sequence[report.Race],
+    measure: Callable[[report.Race], report.Race],
+    tables: Callable[[Sequence[report.Race]], str],
+) -> None:
+    """Measures the rows of `plan` that `--output` lacks, and prints the `tables` of them all.
+
+    A row is the fields that tell one race from the others. The process exits with an error if a
+    race has raised one, or has found that its contestants do not agree.
     """
-
-    def __init__(self, module: str, versions: Mapping[str, str]):
-        self._path = FLAGS.output and pathlib.Path(FLAGS.output)
-        self._command = shlex.join(["python", "-m", module, *sys.argv[1:]])
-        self._versions = {"jax": jax.__version__, **versions}
-        self._all = {"commands": [], "machine": _machine(), "versions": {}, "races": []}
-        if self._path and self._path.exists() and (text := self._path.read_text()):
-            self._all = json.loads(text)
-        if self._all["machine"] != _machine():
-            raise app.UsageError(
-                f"{self._path} is from another machine: remove it, or name another"
-            )
-
-    def of(self, rows: Sequence[report.Race]) -> list[report.Race]:
-        return [race for row in rows for race in self._all["races"] if row.items() <= race.items()]
-
-    def wants(self, row: report.Race) -> bool:
-        return FLAGS.again or not self.of([row])
-
-    def add(self, row: report.Race, measured: report.Race) -> None:
-        races, replaced = self._all["races"], self.of([row])
-        place = races.index(replaced[0]) if replaced else len(races)
-        races[place : place + 1] = [{**row, **measured}]
-        self._all["commands"] = list(dict.fromkeys([*self._all["commands"], self._command]))
-        self._all["versions"] |= self._versions
-        if self._path:
-            # A run that is stopped must not leave half a file.
-            draft = self._path.with_name(f"{self._path.name}.part")
-            draft.write_text(json.dumps(self._all, indent=1) + "\n")
-            draft.replace(self._path)
+    path, versions = FLAGS.output and pathlib.Path(FLAGS.output), _versions(packages)
+    results, command = _read(path), shlex.join(["python", "-m", module, *sys.argv[1:]])
+    races, done, failed = results["races"], [], []
+    for number, row in enumerate(plan, start=1):
+        title = ", ".join(map(str, row.values()))
+        place = next((i for i, race in enumerate(races) if row.items() <= race.items()), len(races))
+        if FLAGS.again or place == len(races):
+            print(f"[{number}/{len(plan)}] {title}", end=": ", file=sys.stderr, flush=True)
+            try:
+                races[place : place + 1] = [{**row, **measure(row)}]
+            except Exception:  # The other races are still worth their time.
+                traceback.print_exc()
+                failed.append(title)
+                continue
+            print(report.standing(races[place]), file=sys.stderr, flush=True)
+            results["commands"] = list(dict.fromkeys([*results["commands"], command]))
+            results["versions"] |= versions
+            if path:
+                _write(path, results)
+            jax.clear_caches()
+        done.append(races[place])
+        if not races[place].get("agrees", True):
+            failed.append(f"{title}, where the results differ")
+    if done:
+        print(tables(done))
+    if failed:
+        sys.exit(f"These races failed: {'; '.join(failed)}")

@@ -16,7 +16,6 @@ from benchmarks.accelerator.target import Target
 from benchmarks.contestant import Task
 from benchmarks.rivals import plain_jax
 from jaxkernels.bench import _workload
-from jaxkernels.bench._workload import Workload
 
 # For each platform that has kernels, how its profile names the lines that hold device work.
 _DEVICE_LINES = {"gpu": "Stream", "tpu": "XLA Ops"}
@@ -38,7 +37,7 @@ def entries(target: Target) -> Iterator[Entry]:
         yield entry("xla", workload.forward(), name, train)
         if target.has_kernel(workload):
             yield entry(target.implementation, target.on_kernels(workload), name, train)
-        if name in workloads.HEADLINE and (plain := _plain_lax(workload)):
+        if name in workloads.HEADLINE and (plain := plain_jax.forward(Task.of(workload))):
             yield entry("lax", plain, name, train)
 
 
@@ -51,11 +50,6 @@ def entry(contestant: str, forward: Callable[..., Any], workload_name: str, trai
 
     prepare = functools.partial(runner, run, workload_name)
     return Entry(workloads.group(workload_name, train), contestant, prepare)
-
-
-def _plain_lax(workload: Workload) -> Callable[..., Any] | None:
-    output = jax.eval_shape(workload.forward(), workload.types())
-    return plain_jax.forward(Task(workload, {}, None, output.shape))
 
 
 def runner(function: Callable[..., Any], workload_name: str) -> Runner:

@@ -1,88 +1,63 @@
 """Detection-sized work, most telling first, since a run that is short of time puts off the last."""
 
-import dataclasses
 import functools
 from typing import Any
 
 import jax
 import numpy as np
 
+from benchmarks.layers import conv, deform, pool, rois, typed, warp
 from jaxkernels._src.ops.conv import spec as conv_spec
 from jaxkernels._src.ops.deform_conv import spec
 from jaxkernels.bench import _workload
 from jaxkernels.bench._workload import Arrays, Workload
 
 
-def _deform(x: tuple[int, ...], out: int | None = None, **options: Any) -> Workload:
-    return _workload.deformable(x, out or x[-1], (3, 3), padding=1, **options)
-
-
-def _halve(kind: str, x: tuple[int, ...]) -> Workload:
-    return Workload(f"{kind}_pool", {"x": x}, {"window": (3, 3), "stride": 2, "padding": 1})
-
-
 def _double(method: str, x: tuple[int, ...]) -> Workload:
     return Workload("interpolate", {"x": x}, {"size": (2 * x[1], 2 * x[2]), "method": method})
 
 
-def _warp(x: tuple[int, ...]) -> Workload:
-    return Workload("grid_sample", {"x": x, "grid": (*x[:-1], 2)})
-
-
-def _regions(x: tuple[int, ...], boxes: int, **options: Any) -> Workload:
-    shapes = {"x": x, "boxes": (boxes, 4), "batch_indices": (boxes,)}
-    return Workload("roi_align", shapes, {"size": (7, 7), **options})
-
-
-def _typed(dtypes: tuple[str, ...], workloads: dict[str, Workload]) -> dict[str, Workload]:
-    return {
-        f"{name} {dtype}": dataclasses.replace(workload, dtype=dtype)
-        for dtype in dtypes
-        for name, workload in workloads.items()
-    }
-
-
 _IN_BOTH_TYPES = {
-    "deform 8x50x84x256": _deform((8, 50, 84, 256)),
-    "deform 8x200x336x64": _deform((8, 200, 336, 64)),
-    "max pool 8x200x336x64": _halve("max", (8, 200, 336, 64)),
-    "avg pool 8x200x336x64": _halve("avg", (8, 200, 336, 64)),
-    "conv3d 8x16x56x56x64": _workload.convolution((8, 16, 56, 56, 64), 64, (3, 3, 3), padding=1),
+    "deform 8x50x84x256": deform((8, 50, 84, 256)),
+    "deform 8x200x336x64": deform((8, 200, 336, 64)),
+    "max pool 8x200x336x64": pool("max", (8, 200, 336, 64)),
+    "avg pool 8x200x336x64": pool("avg", (8, 200, 336, 64)),
+    "conv3d 8x16x56x56x64": conv((8, 16, 56, 56, 64), padding=1),
     "bilinear x2 8x50x84x256": _double("linear", (8, 50, 84, 256)),
 }
 _IN_HALF = {
-    "deform depthwise 8x100x168x128": _deform((8, 100, 168, 128), groups=128),
-    "deform 16x25x42x512": _deform((16, 25, 42, 512)),
-    "deform 8x100x168x128": _deform((8, 100, 168, 128)),
+    "deform depthwise 8x100x168x128": deform((8, 100, 168, 128), groups=128),
+    "deform 16x25x42x512": deform((16, 25, 42, 512)),
+    "deform 8x100x168x128": deform((8, 100, 168, 128)),
     "nearest x2 8x50x84x256": _double("nearest", (8, 50, 84, 256)),
-    "deform 8x100x168x48 to 27": _deform((8, 100, 168, 48), 27),
+    "deform 8x100x168x48 to 27": deform((8, 100, 168, 48), 27),
 }
 # In float32: PyTorch would round their coordinates or their sums to a half type, and disagree.
 _SAMPLERS = {
     "attention 4x100x134x256": _workload.attention(4, (100, 134), 256, None),
-    "grid sample 8x100x168x64": _warp((8, 100, 168, 64)),
-    "roi align 2x100x168x256": _regions((2, 100, 168, 256), 1024, sampling_ratio=2),
+    "grid sample 8x100x168x64": warp((8, 100, 168, 64)),
+    "roi align 2x100x168x256": rois((2, 100, 168, 256), 1024, sampling_ratio=2),
 }
 
 
 def _suite(half: str) -> dict[str, Workload]:
-    return _typed((half, "float32"), _IN_BOTH_TYPES) | _typed((half,), _IN_HALF)
+    return typed(half, _IN_BOTH_TYPES) | typed("float32", _IN_BOTH_TYPES) | typed(half, _IN_HALF)
 
 
 # Every version of torchvision's kernel has float16.
-GPU = _typed(("float32",), _SAMPLERS) | _suite("float16")
+GPU = typed("float32", _SAMPLERS) | _suite("float16")
 # The TPU kernels pad each weight group to 128 channels, which a depthwise layer cannot afford.
 TPU = {name: workload for name, workload in _suite("bfloat16").items() if "depthwise" not in name}
 
-REHEARSAL = _typed(
-    ("float32",),
+REHEARSAL = typed(
+    "float32",
     {
-        "deform 1x6x7x32": _deform((1, 6, 7, 32)),
-        "max pool 1x6x7x4": _halve("max", (1, 6, 7, 4)),
+        "deform 1x6x7x32": deform((1, 6, 7, 32)),
+        "max pool 1x6x7x4": pool("max", (1, 6, 7, 4)),
         "attention 1x4x6x16": _workload.attention(1, (4, 6), 16, 3),
-        "grid sample 1x6x7x4": _warp((1, 6, 7, 4)),
-        "roi align 1x6x7x4": _regions((1, 6, 7, 4), 2, sampling_ratio=2),
-        "conv3d 1x3x4x5x2": _workload.convolution((1, 3, 4, 5, 2), 2, (3, 3, 3), padding=1),
+        "grid sample 1x6x7x4": warp((1, 6, 7, 4)),
+        "roi align 1x6x7x4": rois((1, 6, 7, 4), 2, sampling_ratio=2),
+        "conv3d 1x3x4x5x2": conv((1, 3, 4, 5, 2), padding=1),
         "bilinear x2 1x3x4x2": _double("linear", (1, 3, 4, 2)),
     },
 )

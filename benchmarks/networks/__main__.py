@@ -4,12 +4,9 @@ Usage: python -m benchmarks.networks [flags]
 """
 
 import functools
-import importlib.metadata
 import itertools
-import sys
 import time
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -33,10 +30,12 @@ flags.DEFINE_multi_enum(
 )
 flags.DEFINE_multi_integer("batch", [1, 8], "Of inference; may be repeated.", lower_bound=1)
 flags.DEFINE_integer("size", None, "Of each axis of an image, in place of the network's own.", 32)
-flags.DEFINE_list("rivals", list(rivals.NAMES), "Besides plain JAX. Only the first two train.")
+timing.define_subset("rivals", rivals.NAMES, "Besides plain JAX. Only the first two train.")
 flags.DEFINE_bool("plain_jax", True, "Race plain JAX too, in float32. It can take minutes.")
 flags.adopt_module_key_flags(timing)
 FLAGS = flags.FLAGS
+
+_PRECISIONS = {"float32": None, "bfloat16": "bfloat16"}
 
 
 def _inference(name: str, workload: workloads.Workload, precision: str) -> tuple[Contestant, None]:
@@ -46,14 +45,14 @@ def _inference(name: str, workload: workloads.Workload, precision: str) -> tuple
     elif precision == "int8":
         call = jk.quantize(apply, params, samples=workloads.samples(workload), tolerance=None)
     else:
-        call = jk.prepare(apply, params, **_option(precision))
+        call = jk.prepare(apply, params, precision=_PRECISIONS[precision])
     return Contestant(name, lambda: jax.block_until_ready(call(x)), lambda y: {"y": y}), None
 
 
 def _training(name: str, workload: workloads.Workload, precision: str) -> tuple[Contestant, int]:
     """Also returns the bytes of the step's temporary arrays."""
     step = workloads.training_step(workload.apply)
-    step = step if name == report.PLAIN else jk.accelerate(step, **_option(precision))
+    step = step if name == report.PLAIN else jk.accelerate(step, precision=_PRECISIONS[precision])
     args = workload.params, workload.x, workloads.labels(workload)
     compiled = jax.jit(step).lower(*args).compile()
     entry = Contestant(
@@ -64,14 +63,16 @@ def _training(name: str, workload: workloads.Workload, precision: str) -> tuple[
     return entry, compiled.memory_analysis().temp_size_in_bytes
 
 
-def _option(precision: str) -> dict[str, str]:
-    return {} if precision == "float32" else {"precision": precision}
+@functools.lru_cache(maxsize=1)
+def _rivals(name: str, train: bool) -> rivals.Rivals:
+    return rivals.Rivals(name, FLAGS.rivals, train=train)
 
 
-def _race(
-    workload: workloads.Workload, mode: str, precision: str, makers: dict[str, Callable[[], Any]]
-) -> dict[str, Any]:
-    enter, exact = _training if mode == "train" else _inference, precision == "float32"
+def _race(row: report.Race) -> report.Race:
+    (batch, *shape), precision, train = row["input"], row["precision"], row["mode"] == "train"
+    workload = workloads.load(row["workload"], batch, train=train, example_shape=tuple(shape))
+    makers = _rivals(row["workload"], train).makers(workload, precision)
+    enter, exact = _training if train else _inference, precision == "float32"
     start = time.perf_counter()
     in_jax = [enter(report.OURS, workload, precision)]
     in_jax[0][0].run()
@@ -112,9 +113,9 @@ def _names(precision: str) -> Sequence[str]:
     ]
 
 
-def _plan(argv: Sequence[str]) -> Iterator[dict[str, Any]]:
+def _plan() -> Iterator[dict[str, Any]]:
     """The races of one network follow each other, so that they share its rivals' models."""
-    chosen = {p: timing.chosen(argv, FLAGS.only, _names(p)) for p in FLAGS.precision}
+    chosen = {p: timing.chosen(FLAGS.only, _names(p)) for p in FLAGS.precision}
     for name, mode in itertools.product(
         dict.fromkeys(itertools.chain(*chosen.values())), FLAGS.mode
     ):
@@ -127,38 +128,15 @@ def _plan(argv: Sequence[str]) -> Iterator[dict[str, Any]]:
                 yield {"workload": name, "mode": mode, "precision": precision, "input": shape}
 
 
+def _tables(races: Sequence[report.Race]) -> str:
+    return f"{table.details(races)}\n\n{table.summary(races)}"
+
+
 def main(argv: Sequence[str]) -> None:
-    if not set(FLAGS.rivals) <= set(rivals.NAMES):
-        raise app.UsageError(f"--rivals takes only {', '.join(rivals.NAMES)}")
-    if not (plan := list(_plan(argv))):
+    timing.set_up(argv)
+    if not (plan := list(_plan())):
         raise app.UsageError("int8 is raced only with --mode=forward")
-    try:
-        versions = rivals.versions(FLAGS.rivals)
-    except importlib.metadata.PackageNotFoundError as error:
-        raise app.UsageError(f"install {error.name}, or leave it out of --rivals") from None
-    timing.set_up()
-    results, failed = timing.Results("benchmarks.networks", versions), []
-    pending = [row for row in plan if results.wants(row)]
-    for (name, mode), rows in itertools.groupby(pending, lambda r: (r["workload"], r["mode"])):
-        others = rivals.Rivals(name, FLAGS.rivals, train=mode == "train")
-        for row in rows:
-            title = f"[{pending.index(row) + 1}/{len(pending)}] {name}, {table.heading(row)}"
-            (batch, *shape), precision = row["input"], row["precision"]
-            workload = workloads.load(name, batch, train=mode == "train", example_shape=(*shape,))
-            try:
-                race = _race(workload, mode, precision, others.makers(workload, precision))
-            except Exception:  # The other races are still worth their time.
-                traceback.print_exc()
-                failed.append(title)
-                continue
-            results.add(row, race)
-            notes = "".join(f"\n  without {n}: {why}" for n, why in race["left_out"].items())
-            print(f"{title}: {report.standing(race)}{notes}", file=sys.stderr, flush=True)
-            jax.clear_caches()
-    if races := results.of(plan):
-        print(f"{table.details(races)}\n\n{table.summary(races)}")
-    if failed:
-        sys.exit(f"These races failed: {'; '.join(failed)}")
+    timing.run("benchmarks.networks", rivals.packages(FLAGS.rivals), plan, _race, _tables)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,17 @@
-"""The networks, in plain JAX. Each takes its weights in the order of PyTorch's `state_dict`."""
+"""torchvision's networks, in plain JAX. Each takes its weights in its `state_dict`'s order."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.nn import gelu, hard_sigmoid, hard_swish, leaky_relu, relu, relu6, sigmoid, silu
+from jax.nn import gelu, hard_sigmoid, hard_swish, relu, relu6, sigmoid, silu
 
-from benchmarks.networks.layers import Layers, Shape, avg_pool, global_avg_pool, max_pool
+from benchmarks.networks.layers import Layers, Shape, avg_pool, global_avg_pool
 
 Activation = Callable[[jax.Array], jax.Array]
 
 CLASSES = 1000
-UNET_CLASSES = 4
-UNET_2D_WIDTHS = (32, 64, 128, 256)
-UNET_3D_WIDTHS = (16, 32, 64, 128)
 
 
 def conv_norm(
@@ -54,7 +51,7 @@ def _basic_blocks(net: Layers, x: jax.Array) -> jax.Array:
 
 
 def _resnet_stem(net: Layers, x: jax.Array) -> jax.Array:
-    return max_pool(relu(conv_norm(net, x, 64, 7, 2)), 3, 2, 1)
+    return net.max_pool(relu(conv_norm(net, x, 64, 7, 2)), 3, 2, 1)
 
 
 def resnet18(net: Layers, x: jax.Array) -> jax.Array:
@@ -168,29 +165,7 @@ def vgg11(net: Layers, x: jax.Array) -> jax.Array:
     for widths in ((64,), (128,), (256, 256), (512, 512), (512, 512)):
         for width in widths:
             x = relu(net.conv(x, width, 3, bias=True))
-        x = max_pool(x, 2, 2)
+        x = net.max_pool(x, 2, 2)
     # Flattened in the order of torchvision's weights.
     x = jnp.moveaxis(x, -1, 1).reshape(len(x), -1)
     return net.dense(relu(net.dense(relu(net.dense(x, 4096)), 4096)), CLASSES)
-
-
-def _unet(net: Layers, x: jax.Array, widths: Sequence[int], after_conv: Activation) -> jax.Array:
-    def block(x: jax.Array, width: int) -> jax.Array:
-        return after_conv(net.conv(after_conv(net.conv(x, width, 3)), width, 3))
-
-    skips = []
-    for width in widths[:-1]:
-        skips.append(block(x, width))
-        x = max_pool(skips[-1], 2, 2)
-    x = block(x, widths[-1])
-    for width in reversed(widths[:-1]):
-        x = block(jnp.concatenate([skips.pop(), net.upsample(x, width)], -1), width)
-    return net.conv(x, UNET_CLASSES, 1, bias=True)
-
-
-def unet2d(net: Layers, x: jax.Array) -> jax.Array:
-    return _unet(net, x, UNET_2D_WIDTHS, lambda y: relu(net.batch_norm(y)))
-
-
-def unet3d(net: Layers, x: jax.Array) -> jax.Array:
-    return _unet(net, x, UNET_3D_WIDTHS, lambda y: leaky_relu(net.instance_norm(y)))

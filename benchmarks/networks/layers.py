@@ -74,9 +74,22 @@ class Layers:
         return self._normalize(x, (-1,), 1e-6)
 
     def _normalize(self, x: jax.Array, axes: Sequence[int], epsilon: float) -> jax.Array:
+        return self._standardize(
+            x, x.mean(axes, keepdims=True), x.var(axes, keepdims=True), epsilon
+        )
+
+    def _standardize(
+        self, x: jax.Array, mean: jax.Array, variance: jax.Array, epsilon: float = 1e-6
+    ) -> jax.Array:
         weights = self.take(scale=x.shape[-1:], bias=x.shape[-1:])
-        mean, variance = x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
         return (x - mean) * (lax.rsqrt(variance + epsilon) * weights["scale"]) + weights["bias"]
+
+    def max_pool(self, x: jax.Array, window: int, stride: int, padding: int = 0) -> jax.Array:
+        rank = x.ndim - 2
+        pads = [(0, 0), *[(padding, padding)] * rank, (0, 0)]
+        return lax.reduce_window(
+            x, -jnp.inf, lax.max, (1, *[window] * rank, 1), (1, *[stride] * rank, 1), pads
+        )
 
     # The rest is for the networks that are defined once. Its formulas are those of Flax.
 
@@ -108,10 +121,6 @@ class Layers:
         moments = _moments(x.reshape(*x.shape[:-1], groups, -1), (1, 2, 4))
         spread = (jnp.repeat(moment, x.shape[-1] // groups, -1) for moment in moments)
         return self._standardize(x, *(jnp.expand_dims(moment, (1, 2)) for moment in spread))
-
-    def _standardize(self, x: jax.Array, mean: jax.Array, variance: jax.Array) -> jax.Array:
-        weights = self.take(scale=x.shape[-1:], bias=x.shape[-1:])
-        return (x - mean) * (lax.rsqrt(variance + 1e-6) * weights["scale"]) + weights["bias"]
 
     def embedding(self, *shape: int) -> jax.Array:
         return self.take(embedding=shape)["embedding"]
@@ -147,10 +156,8 @@ class Layers:
     def roll(self, x: jax.Array, shift: int) -> jax.Array:
         return jnp.roll(x, (shift, shift), (1, 2))
 
-    def max_pool(self, x: jax.Array, window: int, stride: int, padding: int) -> jax.Array:
-        return max_pool(x, window, stride, padding)
-
     gelu = staticmethod(jax.nn.gelu)
+    leaky_relu = staticmethod(jax.nn.leaky_relu)
     relu = staticmethod(jax.nn.relu)
     silu = staticmethod(jax.nn.silu)
     transpose = staticmethod(jnp.transpose)
@@ -159,14 +166,6 @@ class Layers:
 def _moments(x: jax.Array, axes: Shape) -> tuple[jax.Array, jax.Array]:
     mean = x.mean(axes)
     return mean, jnp.maximum(0.0, lax.square(x).mean(axes) - lax.square(mean))
-
-
-def max_pool(x: jax.Array, window: int, stride: int, padding: int = 0) -> jax.Array:
-    rank = x.ndim - 2
-    pads = [(0, 0), *[(padding, padding)] * rank, (0, 0)]
-    return lax.reduce_window(
-        x, -jnp.inf, lax.max, (1, *[window] * rank, 1), (1, *[stride] * rank, 1), pads
-    )
 
 
 def avg_pool(x: jax.Array, window: int) -> jax.Array:

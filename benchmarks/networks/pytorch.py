@@ -2,7 +2,6 @@
 
 import copy
 import io
-import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from torch._inductor import config as inductor_config
 from torch.nn import functional
 
 from benchmarks.contestant import Contestant
-from benchmarks.networks import architectures, pytorch_layers, workloads
+from benchmarks.networks import pytorch_layers, workloads
 from benchmarks.networks.workloads import Params, Workload
 
 # The order of a layer's weights in a `state_dict`.
@@ -23,40 +22,6 @@ _KERNELS = ("kernel", "transposed_kernel", "split_kernel", "merge_kernel")
 _KINDS = (*_KERNELS, "embedding", "scale", "bias", "mean", "variance")
 # Each way to run PyTorch, with its memory format.
 _LAYOUTS = {"torch first": "first", "torch last": "last", "torch.compile": "last"}
-_UNETS = (architectures.unet2d, architectures.unet3d)
-
-
-class _UNet(nn.Module):
-    def __init__(self, rank: int, channels: int):
-        super().__init__()
-        conv, upsample = getattr(nn, f"Conv{rank}d"), getattr(nn, f"ConvTranspose{rank}d")
-        widths = {2: architectures.UNET_2D_WIDTHS, 3: architectures.UNET_3D_WIDTHS}[rank]
-
-        def layer(inputs: int, width: int) -> list[nn.Module]:
-            first = conv(inputs, width, 3, padding=1, bias=False)
-            if rank == 2:
-                return [first, nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
-            return [first, nn.InstanceNorm3d(width, affine=True), nn.LeakyReLU(inplace=True)]
-
-        def block(inputs: int, width: int) -> nn.Module:
-            return nn.Sequential(*layer(inputs, width), *layer(width, width))
-
-        self.pool = getattr(nn, f"MaxPool{rank}d")(2)
-        self.encoder = nn.ModuleList(map(block, (channels, *widths), widths))
-        self.decoder = nn.ModuleList(
-            nn.ModuleList([upsample(inputs, width, 2, 2), block(2 * width, width)])
-            for inputs, width in itertools.pairwise(reversed(widths))
-        )
-        self.head = conv(widths[0], architectures.UNET_CLASSES, 1)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x, skips = self.encoder[0](x), []
-        for block in self.encoder[1:]:
-            skips.append(x)
-            x = block(self.pool(x))
-        for upsample, block in self.decoder:
-            x = block(torch.cat([skips.pop(), upsample(x)], 1))
-        return self.head(x)
 
 
 class _Twin(nn.Module):
@@ -101,15 +66,13 @@ def _their_order(kind: str, array: np.ndarray) -> np.ndarray:
 def build(name: str, workload: Workload, *, train: bool) -> nn.Module:
     """Dropout and stochastic depth stay off in training."""
     network, x = workloads.NETWORKS[name], workload.x
-    known_as = network.torchvision
-    if not known_as and network.define not in _UNETS:
+    if not network.torchvision:
         model = _Twin(network.define, workload.params).eval()
         # The first call makes the masks and indices, which no compiler should see made.
         with torch.no_grad():
             model(torch.from_numpy(channels_first(x[:1])))
         return model
-    model = torchvision.models.get_model(known_as) if known_as else _UNet(x.ndim - 2, x.shape[-1])
-    model.eval()
+    model = torchvision.models.get_model(network.torchvision).eval()
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d):
             module.train(train)
@@ -158,14 +121,12 @@ def inference(
     return Contestant(variant, run, lambda y: inference_results(y.float()))
 
 
-def to_onnx(model: nn.Module, workload: Workload) -> bytes:
+def to_onnx(model: nn.Module, x: np.ndarray) -> bytes:
     """A channels-first model whose input is `x`, and whose output is `y`."""
-    file, x = io.BytesIO(), torch.from_numpy(channels_first(workload.x))
+    file, names = io.BytesIO(), {"input_names": ["x"], "output_names": ["y"]}
     # It warns of each size that becomes a constant, as we want all to.
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        torch.onnx.export(
-            model, (x,), file, input_names=["x"], output_names=["y"], opset_version=20, dynamo=False
-        )
+        torch.onnx.export(model, (torch.tensor(x),), file, opset_version=20, dynamo=False, **names)
     return file.getvalue()
 
 

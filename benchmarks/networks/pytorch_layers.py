@@ -1,6 +1,6 @@
 """The layers of `layers.Layers` on PyTorch's own operators, for the networks defined once.
 
-An image is `(batch, channels, rows, columns)`, in either memory format.
+An image is `(batch, channels, *extents)`, in either memory format.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +28,17 @@ class Layers:
         bias: bool = False,
     ) -> Tensor:
         weights, padding = next(self._weights), kernel // 2 * (kernel % 2)
-        return torch.conv2d(x, weights["kernel"], weights.get("bias"), stride, padding, 1, groups)
+        convolve = torch.conv2d if x.ndim == 4 else torch.conv3d
+        return convolve(x, weights["kernel"], weights.get("bias"), stride, padding, 1, groups)
+
+    def upsample(self, x: Tensor, features: int) -> Tensor:
+        weights = next(self._weights)
+        convolve = torch.conv_transpose2d if x.ndim == 4 else torch.conv_transpose3d
+        return convolve(x, weights["transposed_kernel"], weights["bias"], 2)
+
+    def max_pool(self, x: Tensor, window: int, stride: int, padding: int = 0) -> Tensor:
+        pool = functional.max_pool2d if x.ndim == 4 else functional.max_pool3d
+        return pool(x, window, stride, padding)
 
     def dense(self, x: Tensor, features: int = 0, kind: str = "kernel") -> Tensor:
         weights = next(self._weights)
@@ -57,6 +67,10 @@ class Layers:
         return functional.batch_norm(
             x, *stored, weights["scale"], weights["bias"], training="mean" not in weights
         )
+
+    def instance_norm(self, x: Tensor) -> Tensor:
+        weights = next(self._weights)
+        return functional.instance_norm(x, weight=weights["scale"], bias=weights["bias"])
 
     def token_norm(self, x: Tensor) -> Tensor:
         weights = next(self._weights)
@@ -104,7 +118,7 @@ class Layers:
     def gelu(self, x: Tensor) -> Tensor:
         return functional.gelu(x, approximate="tanh")
 
-    max_pool = staticmethod(functional.max_pool2d)
+    leaky_relu = staticmethod(functional.leaky_relu_)
     relu = staticmethod(torch.relu_)
     silu = staticmethod(functional.silu)
     transpose = staticmethod(torch.permute)

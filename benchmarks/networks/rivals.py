@@ -1,7 +1,6 @@
 """The rivals of each network race. Each is imported only when it is wanted."""
 
 import functools
-import importlib.metadata
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -17,11 +16,10 @@ _ENGINES = {
 NAMES = (*_PYTORCH, *_ENGINES["float32"])
 
 
-def versions(chosen: Collection[str]) -> dict[str, str]:
-    """Raises `PackageNotFoundError` for a rival that is not installed."""
-    packages = [name for name in chosen if name not in _PYTORCH]
-    packages += ["torch", "torchvision"] if chosen else []
-    return {name: importlib.metadata.version(name) for name in packages}
+def packages(chosen: Collection[str]) -> list[str]:
+    """Every engine runs a model that PyTorch has exported."""
+    engines = [name for name in chosen if name not in _PYTORCH]
+    return [*engines, "torch", "torchvision"] if chosen else []
 
 
 class Rivals:
@@ -65,7 +63,8 @@ class Rivals:
             exact = self._exported(workload, quantized=False)
             self._exports[key] = onnx_engines.quantized(exact, samples)
         elif key not in self._exports:
-            self._exports[key] = pytorch.to_onnx(self._built(workload), workload)
+            x = pytorch.channels_first(workload.x)
+            self._exports[key] = pytorch.to_onnx(self._built(workload), x)
         return self._exports[key]
 
     def _engine(self, engine: str, workload: workloads.Workload, precision: str) -> Contestant:

@@ -4,6 +4,7 @@ Images have their library's own order of axes, so only `net` looks inside them. 
 `(batch, ..., channels)` in both.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -120,6 +121,28 @@ def segformer_b0(net: Layers, x: Array) -> Array:
     coarse = [net.resize(level, net.extents(levels[0]), "bilinear") for level in levels[:0:-1]]
     x = net.relu(conv_norm(net, net.concatenate([*coarse, levels[0]]), 256, 1))
     return net.conv(x, 150, 1, bias=True)
+
+
+def _unet(net: Layers, x: Array, widths: Sequence[int], after_conv: Callable[..., Array]) -> Array:
+    def block(x: Array, width: int) -> Array:
+        return after_conv(net.conv(after_conv(net.conv(x, width, 3)), width, 3))
+
+    skips = []
+    for width in widths[:-1]:
+        skips.append(block(x, width))
+        x = net.max_pool(skips[-1], 2, 2)
+    x = block(x, widths[-1])
+    for width in reversed(widths[:-1]):
+        x = block(net.concatenate([skips.pop(), net.upsample(x, width)]), width)
+    return net.conv(x, 4, 1, bias=True)
+
+
+def unet2d(net: Layers, x: Array, widths: Sequence[int] = (32, 64, 128, 256)) -> Array:
+    return _unet(net, x, widths, lambda y: net.relu(net.batch_norm(y)))
+
+
+def unet3d(net: Layers, x: Array) -> Array:
+    return _unet(net, x, (16, 32, 64, 128), lambda y: net.leaky_relu(net.instance_norm(y)))
 
 
 def _doubled(net: Layers, x: Array) -> Array:

@@ -16,7 +16,7 @@ def speeds(races: Sequence[report.Race]) -> dict[str, dict[str, float]]:
     """Our speed over the best rival, for each mode and batch, and each network."""
     found: dict[str, dict[str, float]] = {}
     for race in races:
-        if ratio := report.speed(race, report.best_rival(race)):
+        if ratio := report.lead(race):
             found.setdefault(heading(race), {})[race["workload"]] = ratio
     return found
 
@@ -32,7 +32,7 @@ def summary(races: Sequence[report.Race]) -> str:
             complete = ratios and None not in ratios
             return report.format_ratio(combine(ratios) if complete else None)
 
-        over_rival = mean([report.speed(race, report.best_rival(race)) for race in races])
+        over_rival = mean([report.lead(race) for race in races])
         over_plain = mean([_over_baseline(race) for race in races])
         return over_rival if over_plain == "-" else f"{over_rival} ({over_plain})"
 
@@ -56,24 +56,20 @@ def summary(races: Sequence[report.Race]) -> str:
 
 
 def details(races: Sequence[report.Race]) -> str:
-    return _table.markdown(
-        [
-            {
-                "network": race["workload"],
-                "mode": heading(race),
-                "ms": f"{race['ms'][report.OURS]:.1f}",
-                "best rival": report.best_rival(race) or "-",
-                "over it": report.format_ratio(report.speed(race, report.best_rival(race))),
-                "over plain JAX or float32": report.format_ratio(_over_baseline(race)),
-                "error": _error(race, report.OURS),
-                "rival's": _error(race, report.best_rival(race)),
-                "compile s": f"{race['compile_s']:.1f}",
-                "temp MB": _megabytes(race["temporary_bytes"].get(report.OURS)),
-                "plain JAX's": _megabytes(race["temporary_bytes"].get(report.PLAIN)),
-            }
-            for race in races
-        ]
-    )
+    rows = [
+        {
+            "network": race["workload"],
+            "mode": heading(race),
+            **report.cells(race),
+            "over plain JAX or float32": report.format_ratio(_over_baseline(race)),
+            "error": _error(race, report.OURS),
+            "rival's": _error(race, report.best_rival(race)),
+            "temp MB": report.megabytes(race["temporary_bytes"].get(report.OURS)),
+            "plain JAX's": report.megabytes(race["temporary_bytes"].get(report.PLAIN)),
+        }
+        for race in races
+    ]
+    return _table.markdown(rows)
 
 
 def _over_baseline(race: report.Race) -> float | None:
@@ -91,8 +87,8 @@ def headline(races: Sequence[report.Race]) -> str:
         ("forward", "run", "the best of PyTorch, ONNX Runtime, OpenVINO and MNN"),
         ("train", "train", "PyTorch"),
     ):
-        own = [race for race in races if race["mode"] == mode and report.best_rival(race)]
-        if ratios := sorted((report.speed(r, report.best_rival(r)), r["workload"]) for r in own):
+        own = [race for race in races if race["mode"] == mode and report.lead(race)]
+        if ratios := sorted((report.lead(race), race["workload"]) for race in own):
             mean = report.format_ratio(statistics.geometric_mean(ratio for ratio, _ in ratios))
             sentences.append(
                 f"{len({name for _, name in ratios})} unedited networks {work} **{mean} as fast as "
@@ -111,7 +107,3 @@ def left_out(races: Sequence[report.Race]) -> str:
         for name, reason in race["left_out"].items()
     ]
     return _table.markdown(rows) if rows else "No rival was left out of a race."
-
-
-def _megabytes(size: int | None) -> str:
-    return "-" if size is None else f"{size / 1e6:.0f}"

@@ -38,8 +38,8 @@ SUITES = {
         "EfficientNet-B0": Network(architectures.efficientnet_b0, "efficientnet_b0"),
         "ConvNeXt-T": Network(architectures.convnext_tiny, "convnext_tiny"),
         "R3D-18": Network(architectures.r3d18, "r3d_18", (8, 112, 112, 3), train_batch=2),
-        "2-D U-Net": Network(architectures.unet2d, None, train_batch=2),
-        "3-D U-Net": Network(architectures.unet3d, None, (32, 64, 64, 1), train_batch=2),
+        "2-D U-Net": Network(shared.unet2d, None, train_batch=2),
+        "3-D U-Net": Network(shared.unet3d, None, (32, 64, 64, 1), train_batch=2),
     },
     "transformers": {
         "ViT-S": Network(shared.vit_small),

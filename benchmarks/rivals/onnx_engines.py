@@ -3,7 +3,6 @@
 Each also gets the model between two transposes, which lets it keep a channels-last layout.
 """
 
-import importlib
 import os
 import pathlib
 import tempfile
@@ -42,10 +41,6 @@ _SIMPLE = {
 }
 
 
-def versions() -> dict[str, str]:
-    return {name: importlib.import_module(name).__version__.split("-")[0] for name in _ENGINES}
-
-
 def contestants(task: Task) -> Iterator[Contestant]:
     operator, dtype = task.workload.operator, task.workload.dtype
     if task.cotangent is not None or dtype != "float32" or operator in _LEFT_OUT:
@@ -72,10 +67,14 @@ def _engines(task: Task, layout: str) -> Iterator[Contestant]:
         yield Contestant(f"{name} {layout}", load(model, inputs), results)
 
 
-def on_onnxruntime(model: bytes, inputs: dict[str, Any]) -> Callable[[], Any]:
+def session_of(model: bytes) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = _THREADS
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def on_onnxruntime(model: bytes, inputs: dict[str, Any]) -> Callable[[], Any]:
+    session = session_of(model)
     return lambda: session.run(None, inputs)[0]
 
 
@@ -97,20 +96,30 @@ def on_openvino(
 _ENGINES = {"onnxruntime": on_onnxruntime, "openvino": on_openvino}
 
 
-def quantized(model: bytes, samples: Iterable[dict[str, Any]]) -> bytes:
-    """From ONNX Runtime's static quantizer, with a scale for each channel of the weights."""
+def quantized(
+    model: bytes,
+    samples: Iterable[dict[str, Any]],
+    operators: list[str] | None = None,
+    *,
+    fold: bool = True,
+) -> bytes:
+    """From ONNX Runtime's static quantizer, with a scale for each channel of the weights.
+
+    With `fold`, constants and norms are folded first, as its manual advises.
+    """
     from onnxruntime import quantization
 
     remaining = iter(samples)
     with tempfile.TemporaryDirectory() as folder:
         source, result = pathlib.Path(folder, "float32.onnx"), pathlib.Path(folder, "int8.onnx")
         source.write_bytes(model)
-        # It folds constants and norms first, as its manual advises.
-        quantization.quant_pre_process(source, source, skip_symbolic_shape=True)
+        if fold:
+            quantization.quant_pre_process(source, source, skip_symbolic_shape=True)
         quantization.quantize_static(
             source,
             result,
             types.SimpleNamespace(get_next=lambda: next(remaining, None)),
+            op_types_to_quantize=operators,
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
         )

@@ -5,15 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torchvision
 from torch.nn import functional
 
 from benchmarks.contestant import Contestant, Task
 from jaxkernels.bench import _workload
-
-
-def versions() -> dict[str, str]:
-    return {"torch": str(torch.__version__), "torchvision": str(torchvision.__version__)}
 
 
 def contestants(task: Task) -> Iterator[Contestant]:
@@ -22,18 +17,19 @@ def contestants(task: Task) -> Iterator[Contestant]:
         return  # torchvision has no such CPU kernel.
     if operator in ("deform_conv2d", "roi_align"):
         # torchvision copies its arguments to the default format.
-        yield _contestant("torchvision", task, "first")
+        yield contestant("torchvision", task, "first")
     else:
-        yield from (_contestant(f"torch {layout}", task, layout) for layout in task.layouts)
+        yield from (contestant(f"torch {layout}", task, layout) for layout in task.layouts)
 
 
-def _contestant(name: str, task: Task, layout: str) -> Contestant:
+def contestant(name: str, task: Task, layout: str, device: str = "cpu") -> Contestant:
     def tensor(key: str, array: Any) -> torch.Tensor:
         dtype = torch.int64 if "indices" in key else getattr(torch, task.workload.dtype)
         formats = {4: torch.channels_last, 5: torch.channels_last_3d}
         moves = layout == "last" and key in (*_workload.IMAGES, "weight")
         memory_format = formats[array.ndim] if moves else torch.contiguous_format
-        return torch.tensor(array, dtype=dtype).to(memory_format=memory_format)
+        room = torch.empty(array.shape, dtype=dtype, device=device, memory_format=memory_format)
+        return room.copy_(torch.tensor(array, device=device))
 
     forward = _forward(task)
     cotangent = None if task.cotangent is None else tensor("y", task.cotangent)
@@ -50,20 +46,22 @@ def _contestant(name: str, task: Task, layout: str) -> Contestant:
         return {"y": y, **dict(zip(moving, gradients, strict=True))}
 
     return Contestant(
-        name, run, lambda out: {k: v.detach().float().numpy() for k, v in out.items()}
+        name, run, lambda out: {k: v.detach().float().cpu().numpy() for k, v in out.items()}
     )
 
 
 def _forward(task: Task) -> Callable[..., torch.Tensor]:
     operator, options, rank = task.workload.operator, task.workload.options, task.rank
     geometry = {"stride": task.per_axis("stride", 1), "padding": task.per_axis("padding", 0)}
+    if operator in ("roi_align", "deform_conv2d"):
+        from torchvision import ops  # Here, so that PyTorch still races on a GPU without it.
     if operator == "deformable_attention":
-        return functools.partial(attention, options["spatial_shapes"])
+        return functools.partial(_attention, options["spatial_shapes"])
     if operator == "affine_grid":
         size = [task.output_shape[0], 1, *options["size"]]
         return lambda theta: functional.affine_grid(theta, size, align_corners=False)
     if operator == "roi_align":
-        return lambda x, boxes, batch_indices: torchvision.ops.roi_align(
+        return lambda x, boxes, batch_indices: ops.roi_align(
             x,
             torch.cat([batch_indices[:, None], boxes], 1),
             options["size"],
@@ -76,7 +74,7 @@ def _forward(task: Task) -> Callable[..., torch.Tensor]:
         )[0]
     function: Callable[..., torch.Tensor]
     if operator == "deform_conv2d":
-        function = functools.partial(torchvision.ops.deform_conv2d, **geometry)
+        function = functools.partial(ops.deform_conv2d, **geometry)
     elif operator.startswith("conv"):
         convolve = getattr(functional, operator)
         geometry["dilation"] = task.per_axis("dilation", 1)
@@ -101,7 +99,7 @@ def _forward(task: Task) -> Callable[..., torch.Tensor]:
     return lambda x, **others: function(x, **others)
 
 
-def attention(
+def _attention(
     shapes: Any, value: torch.Tensor, locations: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
     """One `grid_sample` for each level, with the heads as images."""

@@ -122,9 +122,10 @@ class _Reader:
         self.unread.discard(name)
         return default if FLAGS[name].value is None else FLAGS[name].value
 
-    def given(self, **flag_of_keyword: str) -> dict[str, Any]:
+    def given(self, *keywords: str, **renamed: str) -> dict[str, Any]:
         """The keywords whose flags are set; the others keep the operator's own default."""
-        values = {keyword: self(name, None) for keyword, name in flag_of_keyword.items()}
+        flag_of = {keyword: keyword for keyword in keywords} | renamed
+        values = {keyword: self(name, None) for keyword, name in flag_of.items()}
         return {keyword: value for keyword, value in values.items() if value is not None}
 
     def per_axis(self, prefix: str, rank: int, default: int) -> tuple[int, ...]:
@@ -196,7 +197,7 @@ def _workload_of(operator: str, read: _Reader) -> Workload:
     batch, extents = read("batch", batch), read.extents("in", spatial)
     rank = len(extents)
     if operator.endswith("_grid"):
-        options = {"size": extents, **read.given(align_corners="align_corners")}
+        options = {"size": extents, **read.given("align_corners")}
         if operator == "perspective_grid":
             return Workload(operator, {"matrix": (batch, 3, 3)}, options)
         return Workload(operator, {"theta": (batch, rank, rank + 1)}, options)
@@ -207,17 +208,13 @@ def _workload_of(operator: str, read: _Reader) -> Workload:
         return _workload.attention(batch, extents, x[-1], read("queries", 300))
     if operator.endswith("roi_align"):
         count = read("boxes", 128)
-        options = {
-            "size": read.extents("out", (7, 7)),
-            **read.given(sampling_ratio="sampling_ratio"),
-        }
+        options = {"size": read.extents("out", (7, 7)), **read.given("sampling_ratio")}
         if operator == "multiscale_roi_align":
             return _workload.pyramid(x, count, **options)
         return Workload(operator, {"x": x, "boxes": (count, 4), "batch_indices": (count,)}, options)
     if operator == "grid_sample":
         grid = (batch, *read.extents("out", extents), rank)
-        options = read.given(method="method", boundary="boundary", align_corners="align_corners")
-        options |= read.given(fill="fill")
+        options = read.given("method", "boundary", "align_corners", "fill")
         return Workload(operator, {"x": x, "grid": grid}, options)
     if operator == "max_unpool":
         return Workload(operator, {"x": x, "indices": x}, {"size": tuple(2 * n for n in extents)})
@@ -254,7 +251,7 @@ def _sliding(read: _Reader, rank: int, stride: int) -> dict[str, Any]:
 def _convolution(operator: str, x: tuple[int, ...], read: _Reader) -> Workload:
     rank, transposed = len(x) - 2, "transpose" in operator
     out, kernel = read("out_channel", _INPUTS[operator][-1]), read.per_axis("kernel", rank, 3)
-    options = _sliding(read, rank, 2 if transposed else 1) | read.given(precision="precision")
+    options = _sliding(read, rank, 2 if transposed else 1) | read.given("precision")
     options |= {"groups": read("group", 1), "bias": read("flag_bias", True)}
     if not transposed:
         if (code := read("flag_act", 0)) not in _ACTIVATION_CODES:
@@ -273,7 +270,7 @@ def _options(operator: str, spatial: Sequence[int], read: _Reader) -> dict[str, 
         options = {"window": read.per_axis("kernel", rank, 3), **_sliding(read, rank, 2)}
         if operator == "avg_pool" and (divisor := read("divisor", None)):
             options["divisor"] = int(divisor) if divisor.isdecimal() else divisor
-        return options | read.given(ceil_mode="ceil_mode")
+        return options | read.given("ceil_mode")
     if operator.startswith("global"):
         return {"rank": rank}
     if operator.startswith("adaptive"):
@@ -285,13 +282,8 @@ def _options(operator: str, spatial: Sequence[int], read: _Reader) -> dict[str, 
             if sized
             else {"scale": (read("scale", 2.0),) * rank}
         )
-        filtering = read.given(
-            coordinates="coordinates", rounding="rounding", antialias="antialias"
-        )
+        filtering = read.given("coordinates", "rounding", "antialias")
         return {"method": read("method", "linear"), **target, **filtering}
-    parameters = {
-        "relu6": {"threshold": "threshold"},
-        "leaky_relu": {"negative_slope": "leakey_relu_alpha"},
-        "swish": {"beta": "beta"},
-    }
-    return read.given(**parameters.get(operator, {}))
+    if operator == "leaky_relu":
+        return read.given(negative_slope="leakey_relu_alpha")
+    return read.given(*{"relu6": ["threshold"], "swish": ["beta"]}.get(operator, ()))

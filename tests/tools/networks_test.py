@@ -27,10 +27,10 @@ _SHAPES |= {"Swin-T": (64, 96, 3), "MobileViT": (64, 64, 3), "DDPM U-Net": (8, 1
 # In a process of its own, since the races and the bench command define flags of the same names.
 _TINY_RACE = """
 from absl import app
-from benchmarks.networks import __main__ as race, architectures, pytorch, workloads
+from benchmarks.networks import __main__ as race, pytorch, shared_architectures, workloads
 
-architectures.UNET_2D_WIDTHS = (4, 8)
-workloads.NETWORKS["2-D U-Net"] = workloads.Network(architectures.unet2d, None, (8, 12, 3), 2)
+unet = lambda net, x: shared_architectures.unet2d(net, x, (4, 8))
+workloads.NETWORKS["2-D U-Net"] = workloads.Network(unet, None, (8, 12, 3), 2)
 inference = pytorch.inference
 
 
