@@ -11,7 +11,7 @@ import numpy as np
 from jaxkernels._src.expr import operations, rows
 from jaxkernels._src.expr.evaluation import Evaluation
 from jaxkernels._src.expr.expression import Expression, Operand
-from jaxkernels._src.native import copies, ir, kernel, values
+from jaxkernels._src.native import copies, ir, kernel, shuffles
 from jaxkernels._src.native.control import even_size, overlapping
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value
@@ -120,7 +120,7 @@ class Output:
             if steps[i].operation not in ("sums", "operand"):
                 return None
             parts = [load_one(steps[i].detail, vector) for vector in vectors]
-            return values.concatenate([*parts, *parts[: count - len(parts)]])
+            return shuffles.concatenate([*parts, *parts[: count - len(parts)]])
 
         # LLVM 22 has misplaced lanes of a vector of 24. It drops the work on the spare ones.
         count = 1 << (len(vectors) - 1).bit_length()

@@ -14,7 +14,7 @@ from jaxkernels._src.expr import expression, operations
 from jaxkernels._src.expr.evaluation import Evaluation
 from jaxkernels._src.expr.expression import REDUCTIONS, Expression
 from jaxkernels._src.graph.views import View
-from jaxkernels._src.native import kernel, refs, values
+from jaxkernels._src.native import kernel, refs, shuffles, values
 from jaxkernels._src.native.control import Variable, loop, overlapping, pieces
 from jaxkernels._src.native.ir import I32, I64
 from jaxkernels._src.native.refs import Ref
@@ -204,7 +204,7 @@ class RowBlock:
                 by_lane[n, row].store(total.by_lane(lanes))
         for n, (i, reducer) in enumerate(zip(reductions, reducers, strict=True)):
             vectors = [by_lane[n, row].load(lanes) for row in range(self._height)]
-            whole = values.totals(vectors, *reducer)
+            whole = shuffles.totals(vectors, *reducer)
             self._per_row[i].store(refs.rounded(whole, jnp.dtype(steps[i].dtype)))
 
     def _load(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxkernels._src.native import kernel, values
+from jaxkernels._src.native import kernel, shuffles, values
 from jaxkernels._src.native.control import Variable, ceil_div, loop, overlapping, pieces
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, minimum
@@ -86,7 +86,7 @@ def _transpose(destination: Ref, source: Ref) -> None:
 
     def square(i: Index, j: Index) -> None:
         rows = [source[i:, j][k].load(width) for k in range(height)]
-        for k, column in enumerate(values.transpose(rows)):
+        for k, column in enumerate(shuffles.transpose(rows)):
             destination[j:, i][k].store(column)
             # So many rows at once are more than the processor's own prefetcher follows.
             destination[j:, i][k].shift(4 * height).prefetch()

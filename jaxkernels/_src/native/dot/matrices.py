@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from jaxkernels._src.native import copies, kernel, refs, values
+from jaxkernels._src.native import copies, kernel, refs, shuffles, values
 from jaxkernels._src.native.control import ceil_div, loop, overlapping, pieces
 from jaxkernels._src.native.dot.instructions import depth_of
 from jaxkernels._src.native.dot.tiles import Lanes, Tile
@@ -68,7 +68,7 @@ def _words_across(
     """A word for each of so many `lanes`, from `count` lines. Zeros fill it up."""
     parts = [_narrow(matrix.line(inner + i).shift(at), lanes, dtype) for i in range(count)]
     parts += [values.constant(parts[0].element, 0, lanes)] * (depth_of(dtype) - count)
-    return values.interleave(parts).reinterpreted(F32)
+    return shuffles.interleave(parts).reinterpreted(F32)
 
 
 def copy(destination: Ref, matrix: Matrix, inners: int, dtype: str) -> None:
@@ -112,8 +112,8 @@ def _transposed(rows: list[Value]) -> list[Value]:
     """The columns. Squares of eight lie side by side, which takes the fewest shuffles."""
     size = rows[0].width
     if size < 8 or len(rows) % size:
-        return values.transpose(rows)
-    return values.transpose_runs([values.concatenate(rows[i::size]) for i in range(size)])
+        return shuffles.transpose(rows)
+    return shuffles.transpose_runs([shuffles.concatenate(rows[i::size]) for i in range(size)])
 
 
 def image_for(tile: Tile, x: Ref) -> Ref:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from jaxkernels._src.native import kernel, values
+from jaxkernels._src.native import kernel, shuffles, values
 from jaxkernels._src.native.control import Variable, either, loop, pieces, when
 from jaxkernels._src.native.dot.tiles import UNROLLED_INPUTS, Lanes, Tile
 from jaxkernels._src.native.refs import Ref
@@ -124,10 +124,10 @@ class Sums:
         """For each row, the vectors that begin at the tile's `starts`."""
         sums = [[total.value for total in row] for row in self._sums]
         if self._tile.along is Lanes.GROUP_INPUTS:
-            return [[values.run_totals(row, self._tile.inputs)] for row in sums]
+            return [[shuffles.run_totals(row, self._tile.inputs)] for row in sums]
         if self._tile.along is not Lanes.INPUTS:
             return sums
-        flat, width = values.totals([total for row in sums for total in row]), self._tile.width
+        flat, width = shuffles.totals([total for row in sums for total in row]), self._tile.width
         return [[flat[i : i + width]] for i in range(0, flat.width, width)]
 
     def at(self, rows: Sequence[Ref]) -> Iterator[tuple[Ref, Value]]:
@@ -186,4 +186,4 @@ class SquareGroupSums(Sums):
     def rows(self) -> list[list[Value]]:
         """For each tap and input, a vector of the outputs."""
         sums = [[total.value for total in row] for row in self._sums]
-        return [[vector] for row in sums for vector in values.transpose_runs(row)]
+        return [[vector] for row in sums for vector in shuffles.transpose_runs(row)]

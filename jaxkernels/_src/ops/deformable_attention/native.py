@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxkernels._src.native import kernel, values
+from jaxkernels._src.native import kernel, shuffles
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value, fma
 from jaxkernels._src.ops.deformable_attention.spec import AttentionSpec
@@ -38,7 +38,7 @@ def _points(spec: AttentionSpec, locations: Ref, weights: Ref, *gradients: Ref) 
 
         def store(positions: Sequence[Value], scale: Value) -> None:
             dy, dx = positions[0] * height.to_float(), positions[1] * across.to_float()
-            own(gradients[0]).store(values.interleave([dx, dy]))
+            own(gradients[0]).store(shuffles.interleave([dx, dy]))
             own(gradients[1]).store(scale)
 
         return stencils.Stencil([rows, columns], [y, x], own(weights).load(width)), store

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 
-from jaxkernels._src.native import values
+from jaxkernels._src.native import shuffles, values
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value, fma, maximum, minimum, where
 from jaxkernels._src.ops.grid_sample.spec import GridSampleSpec
@@ -75,7 +75,7 @@ def _points(spec: GridSampleSpec, grid: Ref, gradient: Ref | None = None) -> ker
                 where(slope.equals(0.0), 0.0, change * slope)
                 for change, (_, slope) in zip(positions, axes, strict=True)
             ]
-            gradient.reshape(batch, -1, rank)[image, query].store(values.interleave(parts[::-1]))
+            gradient.reshape(batch, -1, rank)[image, query].store(shuffles.interleave(parts[::-1]))
 
         return stencils.Stencil([taps for taps, _ in axes], coordinates), store
 

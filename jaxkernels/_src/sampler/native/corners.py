@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxkernels._src.native import kernel, values
+from jaxkernels._src.native import kernel, shuffles, values
 from jaxkernels._src.native.control import Variable, pieces
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, Value, fma, where
@@ -41,7 +41,7 @@ class Sample(NamedTuple):
             part = cotangent.shift(channel).load(width).padded(lanes)
             for total, row in zip(sums, self.rows, strict=True):
                 total.value = fma(row.shift(channel).load(width).padded(lanes), part, total.value)
-        return values.totals([total.value for total in sums])
+        return shuffles.totals([total.value for total in sums])
 
 
 class Table:

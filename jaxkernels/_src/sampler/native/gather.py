@@ -6,7 +6,8 @@ processors that have no instruction for it.
 
 from jaxkernels._src.native import kernel
 from jaxkernels._src.native.refs import Ref
-from jaxkernels._src.native.values import Value, concatenate, maximum, minimum, where
+from jaxkernels._src.native.shuffles import concatenate
+from jaxkernels._src.native.values import Value, maximum, minimum, where
 from jaxkernels._src.sampler.native.stencils import Stencil, Tap
 
 # Only AVX-512's gather instruction is used. On AMD's Zen 3, AVX2's is slower than a load for each

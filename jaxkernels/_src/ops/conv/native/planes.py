@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 
 from jaxkernels._src.expr.output import Output
-from jaxkernels._src.native import copies, kernel, values
+from jaxkernels._src.native import copies, kernel, shuffles, values
 from jaxkernels._src.native.control import (
     Variable,
     ceil_div,
@@ -192,7 +192,7 @@ def weight_gradient(p: Plan, x: Ref, g: Ref, gradient: Ref) -> None:
                             cotangents = g[image, channel, frame, top + row :]
                             _add_rows(p, band, row, rows, cotangents, totals)
                 for tap in loop(taps):
-                    partial[part, tap, 0, channel].store(values.totals([totals[tap].load(lanes)]))
+                    partial[part, tap, 0, channel].store(shuffles.totals([totals[tap].load(lanes)]))
 
 
 def _add_rows(p: Plan, band: _Band, row: Index, rows: int, g: Ref, totals: Ref) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxkernels._src.native import kernel, values
+from jaxkernels._src.native import kernel, shuffles
 from jaxkernels._src.native.control import loop, overlapping
 from jaxkernels._src.native.refs import Ref
 from jaxkernels._src.native.values import Index, minimum, unravel
@@ -97,6 +97,6 @@ class Block:
         for sample, stencil in self._stencils(i):
             dots = self._table.dots(i * self._samples + sample, stencil.width)
             positions, scale = stencil.gradients(dots)
-            d_offset[self._first + i, sample * self._rank].store(values.interleave(positions))
+            d_offset[self._first + i, sample * self._rank].store(shuffles.interleave(positions))
             if d_mask:
                 d_mask[self._first + i, sample].store(scale)

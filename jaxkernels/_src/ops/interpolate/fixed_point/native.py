@@ -14,7 +14,8 @@ from jaxkernels._src.native import kernel
 from jaxkernels._src.native.control import Variable, ceil_div, loop, overlapping, unrolled
 from jaxkernels._src.native.kernel import number, strided
 from jaxkernels._src.native.refs import Ref
-from jaxkernels._src.native.values import Index, Value, index, maximum, minimum, transpose, unravel
+from jaxkernels._src.native.shuffles import transpose
+from jaxkernels._src.native.values import Index, Value, index, maximum, minimum, unravel
 from jaxkernels._src.ops.interpolate.fixed_point.passes import HEIGHT, WIDTH, Pass, Recipe
 
 # Sums that advance together, and share the loads of their weights.

@@ -10,7 +10,7 @@ import functools
 import math
 import operator
 
-from jaxkernels._src.native import copies, kernel, values
+from jaxkernels._src.native import copies, kernel, shuffles, values
 from jaxkernels._src.native.control import Variable, loop, when
 from jaxkernels._src.native.ir import F32
 from jaxkernels._src.native.refs import Ref
@@ -79,7 +79,7 @@ def _worst(channels: statistics.Statistics) -> list[Value]:
         found = [where(peak < math.inf, peak, math.inf), *(k.cast("uitofp", F32) for k in kinds)]
         for total, value in zip(worst, found, strict=True):
             total.value = where(sizes[0].equals(0.0), total.value, maximum(value, total.value))
-    return [values.largest(total.value) for total in worst]
+    return [shuffles.largest(total.value) for total in worst]
 
 
 class TileBounds:
@@ -98,11 +98,11 @@ class TileBounds:
         down, across = tiling.down, tiling.across
         for row in loop(tiling.rows):
             g = [cotangents[row, j].load(down.outputs) for j in range(across.outputs)]
-            g_total = values.totals([add_up(g)])
+            g_total = shuffles.totals([add_up(g)])
             for frame in loop(depth):
                 x = samples[row + frame * tiling.tiles]
                 columns = [x[j].load(down.points) for j in range(across.points)]
-                x_total = values.totals([add_up(columns)])
+                x_total = shuffles.totals([add_up(columns)])
                 self._tiles[frame].add(x_total * g_total)
                 self._tiles[depth].add(x_total + g_total)
                 for i in loop(height):
@@ -116,7 +116,7 @@ class TileBounds:
     def store(self, bounds: Ref) -> None:
         taps = self._taps.reshape(-1, self._tiling.down.outputs)
         for tap in loop(taps.shape[0]):
-            bounds[tap].store(values.totals([taps[tap].load(taps.shape[1])]))
+            bounds[tap].store(shuffles.totals([taps[tap].load(taps.shape[1])]))
         for i in loop(self._tiles.size):
             bounds[taps.shape[0] + i].store(self._tiles[i].load())
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxkernels._src.native import kernel, values
+from jaxkernels._src.native import kernel, shuffles, values
 from jaxkernels._src.native.control import Variable, either, loop, overlapping, when
 from jaxkernels._src.native.dot.sums import Sums
 from jaxkernels._src.native.refs import Ref
@@ -48,12 +48,12 @@ class Repairs:
         down, across = (side.transform.noise**0.5 for side in (tiling.down, tiling.across))
         gains = kernel.table(np.outer(across, down).astype(np.float32))
         weighted = [column * gains[j].load(column.width) for j, column in enumerate(columns)]
-        peak = values.largest(functools.reduce(values.maximum, weighted))
+        peak = shuffles.largest(functools.reduce(values.maximum, weighted))
         # Partial sums grow if a large input meets a large weight, or if terms share a sign.
         lost = minimum(peak, _UNDERFLOW * math.sqrt(terms) * down.max() * across.max())
         of_outliers = (noise.sqrt() + lost * math.sqrt(tiling.points)) * self._weight_range.load()
         relative = [column * (1.0 / values.maximum(peak, 1e-37)) for column in weighted]
-        of_agreement = peak * values.totals([add_up(r * r for r in relative)]).sqrt()
+        of_agreement = peak * shuffles.totals([add_up(r * r for r in relative)]).sqrt()
         # The transforms round about as much as sixteen more terms would.
         factor = _ROUNDING / _ALLOWED * math.sqrt(terms + 16)
         least: Value = values.maximum(of_agreement, of_outliers) * factor

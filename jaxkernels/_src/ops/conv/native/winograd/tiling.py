@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxkernels._src.expr.output import Output
-from jaxkernels._src.native import kernel, values
+from jaxkernels._src.native import kernel, shuffles, values
 from jaxkernels._src.native.control import Variable, ceil_div, loop, overlapping
 from jaxkernels._src.native.dot.tiles import Tile
 from jaxkernels._src.native.refs import Ref
@@ -221,7 +221,7 @@ class Transformed:
                         square.value = fma(value, value, square.value)
                 for k, value in enumerate(transforms.apply(self._down, column)):
                     columns[k, j, c].store(value)
-            self.magnitudes[row, j].store(values.totals([size.value for size in sizes]))
+            self.magnitudes[row, j].store(shuffles.totals([size.value for size in sizes]))
             if with_noise:
                 down, across = tiling.down.transform.noise, tiling.across.transform.noise
                 total = transforms.apply(down[None], [square.value for square in squares])[0]
@@ -229,7 +229,7 @@ class Transformed:
                     total, kernel.table(across.astype(np.float32))[j].load(), noise.value
                 )
         if with_noise:
-            self.noise[row].store(values.totals([noise.value]))
+            self.noise[row].store(shuffles.totals([noise.value]))
         for i in loop(len(self._down)):
             for c in overlapping(channels, lanes):
                 line = [columns[i, j, c].load(lanes) for j in range(width)]

@@ -7,7 +7,7 @@ number. That is harmless for learned weights. A mask, a count or a stencil must 
 import itertools
 import math
 
-from jaxkernels._src.native import kernel, values
+from jaxkernels._src.native import kernel, shuffles, values
 from jaxkernels._src.native.control import Variable, loop, overlapping
 from jaxkernels._src.native.dot.tiles import Tile
 from jaxkernels._src.native.ir import I32
@@ -63,8 +63,8 @@ def find_range(weight: Ref, result: Ref) -> None:
             widest.value = maximum(own, widest.value)
             all_zeros.value += where(is_dead, 0.0, zeros)
         # A lone zero may be chance, as when a uniform initializer draws one or float16 underflows.
-        are_chance = values.totals([all_zeros.value]) < 3 + weight.size * 2.0**-18
-        result.store(where(are_chance, values.largest(widest.value), math.inf))
+        are_chance = shuffles.totals([all_zeros.value]) < 3 + weight.size * 2.0**-18
+        result.store(where(are_chance, shuffles.largest(widest.value), math.inf))
 
 
 def transform(form: tuple[int, int, int], tile: Tile, panel: Ref, count: Index, chunk: Ref) -> None:
