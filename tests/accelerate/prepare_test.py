@@ -5,6 +5,7 @@ import functools
 import gc
 import subprocess
 import sys
+from unittest import mock
 
 import forms
 import jax
@@ -15,6 +16,8 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jaxkernels as jk
+from jaxkernels._src.native import control, kernel, values
+from jaxkernels._src.ops.conv.native import kernels
 
 _X = support.random((1, 30, 28, 32))
 _ROWS = jax.P("rows")
@@ -80,6 +83,28 @@ class PrepareTest(support.TestCase):
             run = jk.prepare(layer, *weights)
             self.assertRegex(jk.explain(run, x), f"{algorithm}.*packed")
             support.assert_close(run(x), layer(*weights, x))
+
+    @parameterized.parameters(((3, 3, 33, 35), 1), ((3, 3, 4, 20), 5), ((1, 1, 21, 19), 1))
+    def test_packed_weights_hold_no_old_memory(self, shape, groups):
+        x, weight = support.random((1, 21, 22, shape[2] * groups)), support.random(shape, seed=1)
+
+        def layer(weight, x):
+            numbers = "NHWC", "HWIO", "NHWC"
+            return lax.conv_general_dilated(x, weight, (1, 1), "SAME", None, None, numbers, groups)
+
+        # NaN stands for what the memory held before.
+        def pack(form, weight, packed, write=kernels.pack):
+            for _ in kernel.parallel(1):
+                for i in control.loop(packed.size):
+                    packed[i].store(values.constant("float", np.nan, 1))
+            write(form, weight, packed)
+
+        with forms.native(), mock.patch.object(kernels, "pack", pack):
+            run = jk.prepare(layer, weight)
+            run(x)
+            (packed,) = run.program(x)[0].folded.args
+        self.assertEqual(packed.ndim, 1)
+        self.assertFalse(np.isnan(packed).any())
 
     def test_a_call_is_one_kernel(self):
         run = jk.prepare(model, _params())

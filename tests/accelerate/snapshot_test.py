@@ -12,6 +12,7 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 import jaxkernels as jk
@@ -200,6 +201,17 @@ class ChangesTest(parameterized.TestCase):
         run(_ONE)
         weight[...] = 5
         np.testing.assert_array_equal(jax.jit(run)(_ONE), 2 * _ONE)
+
+    @parameterized.parameters(False, True)
+    def test_a_pytorch_tensor_that_is_changed_in_place(self, requires_grad):
+        torch = pytest.importorskip("torch")
+        weight = torch.ones(1, requires_grad=requires_grad)
+        run = jk.prepare(lambda weight, x: x * weight.detach().numpy(), weight)
+        np.testing.assert_array_equal(run(_ONE), _ONE)
+        weight.detach().mul_(5)
+        np.testing.assert_array_equal(run(_ONE), _ONE)
+        with self.assertRaisesRegex(ValueError, "has changed"):
+            run(np.ones(7, np.float32))
 
     def test_a_flag_and_a_longer_list(self):
         options, weights = {"negate": False}, [2.0]

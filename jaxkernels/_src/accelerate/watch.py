@@ -66,10 +66,19 @@ def digest(array: Any) -> Hashable:
     return array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
 
 
+def _is_array(value: Any) -> bool:
+    """Those of other libraries count too, as the tensors of a model that is being ported."""
+    return isinstance(value, _ARRAYS) or hasattr(type(value), "__dlpack__")
+
+
 def _contents(array: Any) -> str:
     if isinstance(array, jax.Array):
         return "deleted" if not isinstance(array, jax.core.Tracer) and array.is_deleted() else ""
-    return "" if _is_read_only(array) else repr(digest(array))
+    try:
+        return "" if _is_read_only(array) else repr(digest(array))
+    except (RuntimeError, TypeError):
+        # NumPy cannot read a tensor that requires a gradient, but PyTorch counts its changes.
+        return repr(getattr(array, "_version", None))
 
 
 def _is_read_only(array: Any) -> bool:
@@ -138,7 +147,7 @@ class Watch:
             value, name, in_linen = pending.popleft()
             if is_scalar(value) or id(value) in self._found:
                 continue
-            parts = {} if isinstance(value, _ARRAYS) else self._parts(value)
+            parts = {} if _is_array(value) else self._parts(value)
             self._found[id(value)] = value, name, parts
             in_linen = in_linen and isinstance(value, dict | list | set)
             if in_linen := in_linen or _defined_in(value, "flax.linen", "flax.core"):
@@ -148,7 +157,7 @@ class Watch:
     def note_contents(self) -> "Watch":
         """Reads the arrays too, since NumPy's can be changed in place and JAX's deleted."""
         for value, _, parts in self._found.values():
-            if isinstance(value, _ARRAYS):
+            if _is_array(value):
                 parts.update(self._parts(value))
         return self
 
@@ -160,7 +169,7 @@ class Watch:
 
     def _parts(self, value: Any) -> dict[Hashable, Any]:
         """What `value` holds directly."""
-        if isinstance(value, _ARRAYS):
+        if _is_array(value):
             return {0: _contents(value)}
         parts: dict[Hashable, Any] = {}
         if isinstance(value, dict | types.MappingProxyType):

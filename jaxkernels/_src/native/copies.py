@@ -167,6 +167,16 @@ def clear(ref: Ref) -> None:
             row.shift(start).store(values.zeros(width))
 
 
+def clear_in_stage(ref: Ref) -> None:
+    """A stage that sets a vector of any length to zero."""
+    width = kernel.vector_width(ref.size)
+    for first, last in kernel.parallel_ranges(ref.size // width, TASK_ELEMENTS // width):
+        for i in loop(first, last):
+            ref[i * width].store(values.zeros(width))
+    for _ in kernel.parallel(1) if ref.size % width else ():
+        clear(ref[ref.size - width :])
+
+
 def copy_block(destination: Ref, source: Ref) -> None:
     """Within a task, copies between two matrices, of which at least one has rows."""
     if not has_rows(destination):

@@ -13,11 +13,6 @@ from jaxkernels._src.accelerate import libraries
 from jaxkernels._src.graph import deferred, editing
 
 
-def check_callable(name: str, fun: object) -> None:
-    if not callable(fun):
-        raise TypeError(f"{name} takes a function, got {type(fun).__name__}")
-
-
 def _as_pytree(fun: Any) -> Any:
     """With the model behind a method or a `partial` among its leaves."""
     if isinstance(fun, types.MethodType):

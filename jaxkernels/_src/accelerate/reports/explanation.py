@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
-from jaxkernels._src.accelerate import loops, prepared, rewrite
+from jaxkernels._src.accelerate import api, loops, prepared, rewrite
 from jaxkernels._src.accelerate.reports import calls, scopes
 from jaxkernels._src.accelerate.reports.tables import Column, Table
 from jaxkernels._src.accelerate.rules.match import Context
@@ -212,7 +212,7 @@ def explain(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
       >>> row.operation, row.dtype
       ('conv', 'float32')
     """
-    calls.check_callable("explain", fun)
+    api.check_callable("explain", fun)
     refusal = choice.device_refusal(calls.leaves(fun, args, kwargs))
     if isinstance(fun, prepared.Prepared) and not refusal:
         program, _ = fun.program(*args, **kwargs)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkernels._src.accelerate import prepared
+from jaxkernels._src.accelerate import api, prepared
 from jaxkernels._src.accelerate.reports import calls, hlo, timeline
 from jaxkernels._src.accelerate.reports.tables import Column, Table
 from jaxkernels._src.graph import editing
@@ -206,7 +206,7 @@ def profile(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
       >>> slowest.scope, slowest.operation, slowest.runner
       ('square', 'matrix product', 'XLA')
     """
-    calls.check_callable("profile", fun)
+    api.check_callable("profile", fun)
     leaves = calls.leaves(fun, args, kwargs)
     if any(isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer) for leaf in leaves):
         raise TypeError(

@@ -14,7 +14,8 @@ from jaxkernels._src.graph.equations import Atom
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.native import choice
 
-# Below this many multiplications, XLA takes a few microseconds.
+# Below this many multiplications, XLA takes a few microseconds. `choice.FEW_PRODUCTS` is the higher
+# limit for an operator by itself.
 FEW_PRODUCTS = 1 << 14
 
 

@@ -87,6 +87,8 @@ def weight_gradient(problem: Problem, plan: plans.Gradient, x: Ref, g: Ref, grad
 
 
 def pack(form: packing.Packing, weight: Ref, packed: Ref) -> None:
+    # The gaps would otherwise carry old memory of this process into a stored executable.
+    copies.clear_in_stage(packed)
     form.write_panels(weight, packed)
     if form.has_range:
         winograd_weights.pack(form, packing.Source(form.layout, weight), packed)
