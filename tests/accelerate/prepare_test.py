@@ -88,8 +88,8 @@ class PrepareTest(support.TestCase):
     def test_packed_weights_hold_no_old_memory(self, shape, groups):
         x, weight = support.random((1, 21, 22, shape[2] * groups)), support.random(shape, seed=1)
 
-        def layer(weight, x):
-            numbers = "NHWC", "HWIO", "NHWC"
+        def layer(weight, room, x):
+            numbers, weight = ("NHWC", "HWIO", "NHWC"), weight * room[0]
             return lax.conv_general_dilated(x, weight, (1, 1), "SAME", None, None, numbers, groups)
 
         # NaN stands for what the memory held before.
@@ -100,7 +100,7 @@ class PrepareTest(support.TestCase):
             write(form, weight, packed)
 
         with forms.native(), mock.patch.object(kernels, "pack", pack):
-            run = jk.prepare(layer, weight)
+            run = jk.prepare(layer, weight, jnp.ones(1 << 16))
             run(x)
             (packed,) = run.program(x)[0].folded.args
         self.assertEqual(packed.ndim, 1)
