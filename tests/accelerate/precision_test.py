@@ -76,18 +76,39 @@ class PrecisionTest(support.TestCase):
             )(_W)
         support.assert_close(gradient, jax.grad(lambda w: conv(_rounded(_X), w).sum())(_W))
 
-    def test_weights_that_are_updated_twice_stay_float32(self):
+    @parameterized.parameters("given", "sliced", "drawn", "mapped")
+    def test_weights_that_are_updated_twice_stay_float32(self, origin):
         def two_steps(weight, x):
             for _ in range(2):
-                weight += -1e-4 * jax.grad(lambda weight: (jnp.tanh(x @ weight) ** 2).mean())(
-                    weight
-                )
+                weight += -1e-4 * jax.grad(lambda w: (jnp.tanh(x @ w) ** 2).mean())(weight)
             return weight
+
+        def train(weight, x):
+            if origin == "mapped":
+                return jax.vmap(two_steps, (None, 0))(weight, x.reshape(2, 128, 128))
+            if origin == "drawn":
+                weight = jax.random.normal(jax.random.key(0), weight.shape) / 8
+            return two_steps(weight[:, :64] if origin == "sliced" else weight, x)
 
         args = support.random((128, 128), scale=0.1), support.random((256, 128))
         with forms.native(16):
-            found = jax.jit(jk.accelerate(two_steps, precision="bfloat16"))(*args)
-        np.testing.assert_allclose(found, two_steps(*args), atol=1e-7)
+            found = jax.jit(jk.accelerate(train, precision="bfloat16"))(*args)
+        np.testing.assert_allclose(found, train(*args), atol=1e-7)
+
+    def test_what_passes_between_precise_layers_stays_float32(self):
+        def model(x, weight):
+            y = conv(x, weight[..., :35], precision="highest")
+            return conv(y + jnp.tanh(y), weight, precision="highest"), conv(y, weight)
+
+        with forms.native(16):
+            found, _ = jax.jit(jk.accelerate(model, precision="bfloat16"))(_X, _W)
+        support.assert_close(found, model(_X, _W)[0])
+
+    @parameterized.parameters(("bfloat16", None), (None, "bfloat16"))
+    def test_it_holds_in_nested_calls(self, outer, inner):
+        fast = jk.accelerate(jk.accelerate(conv, precision=inner), precision=outer)
+        with forms.native(16):
+            support.assert_close(jax.jit(fast)(_X, _W), conv(_rounded(_X), _rounded(_W)))
 
     def test_it_is_a_permission(self):
         exact = functools.partial(conv, precision="highest")

@@ -113,6 +113,29 @@ class PrepareTest(support.TestCase):
         text = folded.func.lower(*folded.args, _X).as_text()
         self.assertEqual((text.count("@jaxkernels_native"), text.count("rsqrt")), (1, 0))
 
+    def test_a_scan_keeps_no_copy_of_the_weights_for_each_step(self):
+        def looped(weights, x):
+            return lax.scan(lambda x, i: (jnp.tanh(x @ weights[i % 2]), None), x, jnp.arange(99))[0]
+
+        weights, x = support.random((2, 64, 64), scale=0.1), support.random((20, 64))
+        run = jk.prepare(looped, weights)
+        support.assert_close(run(x), looped(jnp.asarray(weights), x))
+        held = sum(array.nbytes for array in run.program(x)[0].folded.args)
+        self.assertLess(held, 3 * weights.nbytes)
+
+    def test_noise_without_a_key_is_drawn_at_each_use(self):
+        def noise():
+            return lax.scan(lambda c, _: (c + lax.rng_uniform(0.0, 1.0, ()), None), 0.0, length=2)[
+                0
+            ]
+
+        run = jk.prepare(lambda weight, x: x * (weight + noise()), jnp.ones(()))
+        self.assertNotEqual(run(1.0), run(1.0))
+
+    def test_a_weak_result_stays_weak(self):
+        weak = jnp.full((40, 40), 0.5)
+        self.assertEqual(jax.typeof(jk.prepare(jnp.matmul, weak)(weak)), jax.typeof(weak @ weak))
+
     def test_odd_norms_give_what_the_function_gives(self):
         params = _params()
         params["scale"] = params["scale"].at[..., :4].set(jnp.array([0, 0, np.inf, 1e30]))

@@ -152,6 +152,13 @@ class ResizeTest(support.TestCase):
             "resize", [row.operation for row in _rows(function, np.ones((64, 64), "f"))]
         )
 
+    def test_an_axis_too_long_for_a_table_stays_with_xla(self):
+        def function(x):
+            return x.reshape(-1, 2).sum(1), jnp.zeros_like(x).at[jnp.arange(64)].add(x[:64])
+
+        rows = _rows(function, jax.ShapeDtypeStruct((2**26 + 2,), np.float32))
+        self.assertNotIn("resize", [row.operation for row in rows])
+
     @parameterized.parameters(("int8", 70), ("uint8", 3))
     def test_nearest_bytes(self, dtype, channels):
         resize = functools.partial(jax.image.resize, shape=(2, 40, 37, channels), method="nearest")

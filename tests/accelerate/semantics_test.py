@@ -158,6 +158,12 @@ class SemanticsTest(support.TestCase):
         fast = jax.jit(jk.accelerate(model))(jax.random.key(1), _X, _W)
         support.assert_close(fast[0], model(jax.random.key(1), _X, _W)[0])
 
+    def test_an_empty_slice_beside_a_broadcast(self):
+        def model(x, weight):
+            return layer(x, weight) + jnp.exp(jnp.broadcast_to(x[0], x.shape)), x[:0]
+
+        self.check(jk.accelerate(model), model, _X, _W)
+
     def test_named_scopes_reach_the_compiled_program(self):
         def model(x, weight):
             with jax.named_scope("stem"):

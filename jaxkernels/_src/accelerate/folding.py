@@ -31,8 +31,8 @@ _GROWTH = 2.3
 
 def not_fixed(jaxpr: Jaxpr, arguments: Iterable[Var]) -> set[Var]:
     """The variables that may differ from call to call, if of the inputs only `arguments` do."""
-    after_effects = [variable for eqn in jaxpr.eqns if eqn.effects for variable in eqn.outvars]
-    return editing.depending_on(jaxpr, [*arguments, *after_effects])
+    impure = [v for eqn in jaxpr.eqns if not editing.is_pure(eqn) for v in eqn.outvars]
+    return editing.depending_on(jaxpr, [*arguments, *impure])
 
 
 def part(jaxpr: Jaxpr, inputs: Iterable[Var], wanted: Iterable[Var]) -> Jaxpr:

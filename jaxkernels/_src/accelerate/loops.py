@@ -16,13 +16,15 @@ from jaxkernels._src.accelerate.rules.match import Context
 from jaxkernels._src.expr import storage
 from jaxkernels._src.graph import building, editing
 from jaxkernels._src.graph.building import Replacement
-from jaxkernels._src.graph.equations import kind, type_of
+from jaxkernels._src.graph.equations import kind, size_of, type_of
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.native import primitive
 from jaxkernels._src.native.primitive import Description, Shape
 
 # Takes a jaxpr, and which of its inputs are no fixed weights, if any are.
 Rewrite = Callable[[Jaxpr, Sequence[Var] | None], Jaxpr]
+# What a scan may keep for all its steps together, over the size of its weights.
+_MAX_STACKED = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +78,9 @@ def rewritten(eqn: JaxprEqn, context: Context, rewrite: Rewrite) -> JaxprEqn | R
         is_weight[carried:sliced] = [False] * (sliced - carried)
         if kind(eqn) == "scan" or any(is_weight[first:]):
             bodies = [_Body(body, is_weight[first:], rewrite) for body in control_flow.bodies(eqn)]
+            if kind(eqn) == "scan" and _keeps_too_much(eqn, bodies[0]):
+                is_weight[sliced:] = [False] * len(is_weight[sliced:])
+                bodies = [_Body(control_flow.bodies(eqn)[0], is_weight, rewrite)]
 
             def run(*inputs: Any) -> list[Any]:
                 if kind(eqn) == "scan":
@@ -84,6 +89,14 @@ def rewritten(eqn: JaxprEqn, context: Context, rewrite: Rewrite) -> JaxprEqn | R
 
             return Replacement(run, eqn.invars)
     return editing.with_bodies(eqn, lambda body: rewrite(body, None))
+
+
+def _keeps_too_much(eqn: JaxprEqn, body: _Body) -> bool:
+    """Steps that pick or change the same weights, as by their number, would each keep a copy."""
+    stacked = editing.depending_on(body.whole, body.inputs[control_flow.places(eqn)[2] :])
+    weights = (atom for atom, v in zip(eqn.invars, body.inputs, strict=True) if v in body.weights)
+    kept: int = eqn.params["length"] * sum(size_of(v) for v in body.kept if v in stacked)
+    return kept > _MAX_STACKED * sum(map(size_of, weights))
 
 
 def _scan(eqn: JaxprEqn, body: _Body, inputs: Sequence[Any]) -> list[Any]:

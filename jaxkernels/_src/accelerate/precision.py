@@ -13,18 +13,25 @@ from jaxkernels._src.native import primitive, target
 from jaxkernels._src.native.dot import instructions
 from jaxkernels._src.ops.conv import operands, primitives
 
+_LAYERS = "conv_general_dilated", "dot_general"
+
+
+def _is_precise(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` is a layer that names a precision above the default."""
+    if isinstance(own := primitive.operation_of(eqn), primitives.Product):
+        return not operands.may_round(own.spec.precision)
+    return kind(eqn) in _LAYERS and not operands.may_round(eqn.params["precision"])
+
 
 def _gains(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` names no higher precision, and sums enough channels to fill a dot."""
+    """Whether `eqn` sums enough channels to fill a dot."""
     if isinstance(own := primitive.operation_of(eqn), primitives.Product):
-        return operands.may_round(own.spec.precision) and own.spec.in_channels > own.spec.groups
-    if kind(eqn) == "conv_general_dilated":
-        inputs = type_of(eqn.invars[1]).shape[eqn.params["dimension_numbers"].rhs_spec[1]]
-        is_depthwise = (
-            inputs == 1 < eqn.params["feature_group_count"] or eqn.params["batch_group_count"] > 1
-        )
-        return operands.may_round(eqn.params["precision"]) and not is_depthwise
-    return operands.may_round(eqn.params["precision"])
+        return own.spec.in_channels > own.spec.groups
+    if kind(eqn) != "conv_general_dilated":
+        return True
+    inputs = type_of(eqn.invars[1]).shape[eqn.params["dimension_numbers"].rhs_spec[1]]
+    is_depthwise = inputs == 1 < eqn.params["feature_group_count"]
+    return not (is_depthwise or eqn.params["batch_group_count"] > 1)
 
 
 def narrowed(context: Context, may_round: bool, is_taken: Callable[[JaxprEqn], bool]) -> Jaxpr:
@@ -34,11 +41,12 @@ def narrowed(context: Context, may_round: bool, is_taken: Callable[[JaxprEqn], b
 
     def change(eqn: JaxprEqn) -> Replacement | None:
         is_ours = eqn.primitive.name == "native_convolution"
-        if not is_ours and kind(eqn) not in ("conv_general_dilated", "dot_general"):
+        if not is_ours and kind(eqn) not in _LAYERS:
             return None
         if eqn.params.get("precision") is lax.DotAlgorithmPreset.BF16_BF16_F32:
             return narrowing.in_bfloat16(graph, eqn, may_round=True)
-        found = narrowing.in_bfloat16(graph, eqn, may_round=may_round and _gains(eqn))
+        rounds = may_round and not _is_precise(eqn) and _gains(eqn)
+        found = narrowing.in_bfloat16(graph, eqn, may_round=rounds)
         is_wanted = found and has_dot and (id(eqn) in context.scores.equations or is_taken(eqn))
         return found if is_wanted else None
 
@@ -46,4 +54,6 @@ def narrowed(context: Context, may_round: bool, is_taken: Callable[[JaxprEqn], b
     if narrow is graph.jaxpr:
         return narrow
     narrow = simplifying.shared(narrow)
-    return narrowing.with_rounded_residuals(narrow) if may_round and has_dot else narrow
+    return (
+        narrowing.with_rounded_residuals(narrow, _is_precise) if may_round and has_dot else narrow
+    )

@@ -16,6 +16,7 @@ from jax.extend.core import Jaxpr, get_opaque_trace_state
 from jaxkernels._src.accelerate import constants, libraries, tracing, watch
 from jaxkernels._src.accelerate.packed import Packer
 from jaxkernels._src.graph import deferred, editing
+from jaxkernels._src.graph.equations import type_of
 
 _config: Any = jax.config  # Its options have no annotations.
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct, jax.Ref, jax.core.Tracer)
@@ -124,9 +125,20 @@ class PreparedProgram:
         with self._lock:
             if self.folded is None:
                 values, rest = self._packer.fold(self._jaxpr, self._weights)
-                compiled = self._jit(lambda *args: editing.evaluate(rest, *args))
+                types = [*map(type_of, self._jaxpr.outvars)]
+                compiled = self._jit(
+                    lambda *args: [*map(_as_weak, editing.evaluate(rest, *args), types)]
+                )
                 self.folded = functools.partial(compiled, *values)
             return self.folded
+
+
+def _as_weak(array: Any, aval: Any) -> Any:
+    """`array`, weakly typed if `aval` is. A kernel's results never are."""
+    if not getattr(aval, "weak_type", False):
+        return array
+    params = {"new_dtype": aval.dtype, "weak_type": True, "sharding": None}
+    return jax.lax.convert_element_type_p.bind(array, **params)
 
 
 def _is_here(array: Any) -> bool:

@@ -37,12 +37,15 @@ def call(rewrite: Rewrite, function: Callable[[], Any]) -> Any:
     return rebuild(editing.evaluate(_enclosed(rewrite, jaxpr), *constants))
 
 
-def _stays_outside(eqn: JaxprEqn) -> bool:
+def _stays_outside(rewrite: Rewrite, eqn: JaxprEqn) -> bool:
     """Effects and changes of device have to be seen by the transformations around the program."""
     name = eqn.primitive.name
+    if name == "deferred":
+        # An option holds for the accelerated functions inside, too.
+        return rewrite not in flattening.KEPT_APART or eqn.params["rewrite"] == rewrite
     moves = name == "device_put" and any(device is not None for device in eqn.params["devices"])
     has_only_arrays = all(isinstance(own, jax.core.ShapedArray) for own in types_of(eqn))
-    return bool(eqn.effects) or moves or name in ("shard_map", "deferred") or not has_only_arrays
+    return bool(eqn.effects) or moves or name == "shard_map" or not has_only_arrays
 
 
 def _enclosed(rewrite: Rewrite, jaxpr: Jaxpr) -> Jaxpr:
@@ -53,7 +56,7 @@ def _enclosed(rewrite: Rewrite, jaxpr: Jaxpr) -> Jaxpr:
     enclose = functools.partial(_enclosed, rewrite)
     eqns: list[JaxprEqn] = []
     end = 0
-    for is_outside, group in itertools.groupby(jaxpr.eqns, _stays_outside):
+    for is_outside, group in itertools.groupby(jaxpr.eqns, lambda e: _stays_outside(rewrite, e)):
         stretch = list(group)
         end += len(stretch)
         if is_outside:

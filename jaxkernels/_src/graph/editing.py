@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jaxkernels._src.graph.equations import Atom, type_of
 
@@ -122,6 +122,14 @@ def with_bodies(eqn: JaxprEqn, rewrite: Rewrite) -> JaxprEqn:
 
     changed = {name: jax.tree.map(rewritten, eqn.params[name]) for name in _body_names(eqn)}
     return eqn.replace(params=eqn.params | changed) if changed else eqn
+
+
+def is_pure(eqn: JaxprEqn) -> bool:
+    """Whether it does nothing but give the same results for the same arguments."""
+    # XLA's own generator has a state, for which JAX declares no effect.
+    if eqn.effects or eqn.primitive.name == "rng_uniform":
+        return False
+    return all(is_pure(own) for body in jaxprs_in_params(eqn.params) for own in body.eqns)
 
 
 def pruned(jaxpr: Jaxpr) -> Jaxpr:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxkernels._src.graph import building, editing, views
 from jaxkernels._src.graph.building import Replacement
@@ -70,14 +70,33 @@ def in_bfloat16(graph: Graph, eqn: JaxprEqn, *, may_round: bool) -> Replacement 
     return Replacement(lambda a, b: eqn.primitive.bind(first(a), second(b), **params), [x, weight])
 
 
-def with_rounded_residuals(jaxpr: Jaxpr) -> Jaxpr:
-    """A sum reads the bfloat16 copy of an image that has one, so that no other need be stored."""
+def _reads_an_image(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` is a layer whose first operand is no weight, as far as its form can tell."""
+    if kind(eqn) != "dot_general":
+        return kind(eqn) == "conv_general_dilated" or eqn.primitive.name == "native_convolution"
+    (_, (batch, _)), (x, weight, _) = eqn.params["dimension_numbers"], types_of(eqn)
+    return not batch and x.ndim > weight.ndim > 1
+
+
+def with_rounded_residuals(jaxpr: Jaxpr, is_precise: Callable[[JaxprEqn], bool]) -> Jaxpr:
+    """A sum reads the bfloat16 copy of an image that has one, so that no other need be stored.
+
+    The result of a layer that `is_precise` stays as it is.
+    """
     graph = Graph(jaxpr)
-    # What is an input but for elementwise changes may be a weight that is being trained.
+    # An optimizer adds to a weight too, which may have been sliced, broadcast or drawn first.
+    images: set[Var] = set()
+    for eqn in reversed(jaxpr.eqns):
+        is_move = kind(eqn) in (*views.MOVES, "rev", "pad")
+        if _reads_an_image(eqn) or (is_move and not images.isdisjoint(eqn.outvars)):
+            images.update(editing.variables(eqn.invars[:1]))
+    # What is an input but for elementwise changes may be a weight, however a layer reads it.
     exact = {*jaxpr.invars, *jaxpr.constvars}
     for eqn in jaxpr.eqns:
         is_layer = kind(eqn) in ("conv_general_dilated", "dot_general")
-        if not (is_layer or eqn.primitive.name.startswith("native")):
+        if is_precise(eqn):
+            exact.update(eqn.outvars)
+        elif not (is_layer or eqn.primitive.name.startswith("native")):
             sizes = {size_of(v) for v in editing.variables(eqn.invars) if v in exact}
             exact.update(v for v in eqn.outvars if size_of(v) in sizes)
 
@@ -85,7 +104,7 @@ def with_rounded_residuals(jaxpr: Jaxpr) -> Jaxpr:
         is_image = graph.producer(atom) and atom not in exact and type_of(atom).dtype == jnp.float32
         users = graph.users(atom) if is_image else ()
         copies = (user.outvars[0] for user in users if kind(user) == "convert_element_type")
-        return next((copy for copy in copies if type_of(copy).dtype == BFLOAT16), atom)
+        return next((c for c in copies if c in images and type_of(c).dtype == BFLOAT16), atom)
 
     def change(eqn: JaxprEqn) -> Replacement | None:
         if kind(eqn) != "add" or len({type_of(atom).shape for atom in eqn.invars}) > 1:

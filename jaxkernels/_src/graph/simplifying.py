@@ -35,7 +35,7 @@ def shared(jaxpr: Jaxpr) -> Jaxpr:
     for eqn in jaxpr.eqns:
         eqn = eqn.replace(invars=[*map(writer.read, eqn.invars)])
         # What follows a barrier, as under `remat`, is meant to be computed again.
-        is_plain = kind(eqn) not in ("", "optimization_barrier", "remat2") and not eqn.effects
+        is_plain = kind(eqn) not in ("", "optimization_barrier", "remat2") and editing.is_pure(eqn)
         if is_plain and not any(isinstance(variable, DropVar) for variable in eqn.outvars):
             key = identity.of_operation(eqn), *map(identity.of_atom, eqn.invars)
             if (first := known.setdefault(key, eqn)) is not eqn:
@@ -99,7 +99,7 @@ def with_late_broadcasts(jaxpr: Jaxpr, is_elementwise: Callable[[JaxprEqn], bool
 
 def _without_detour(graph: Graph, eqn: JaxprEqn) -> Replacement | None:
     """A slice that only undoes a broadcast."""
-    if kind(eqn) != "slice":
+    if kind(eqn) != "slice" or not size_of(eqn.outvars[0]):
         return None
     (source, view), result = graph.source(eqn.outvars[0]), type_of(eqn.outvars[0])
     is_all = view.is_whole and size_of(source) == result.size

@@ -13,6 +13,7 @@ from jaxkernels._src.graph.constants import Constants
 from jaxkernels._src.graph.equations import Atom, kind, size_of, type_of
 from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.graph.views import View
+from jaxkernels._src.taps.native import limits
 from jaxkernels._src.taps.table import Taps
 
 # For each pixel of its longer side, the widest filter has 10 taps, and 2 more at uneven scales.
@@ -35,6 +36,11 @@ class Resize(NamedTuple):
         tables = {earlier.order[axis]: taps for axis, taps in self.tables.items()}
         order = tuple(earlier.order[axis] for axis in self.order)
         return Resize(earlier.image, earlier.tables | tables, order, earlier.kinds | self.kinds)
+
+
+def _are_too_long(*extents: int) -> bool:
+    """No kernel takes the table of such an axis, and to make it might take gigabytes."""
+    return bool(limits.table_refusal((extent, extent, 1) for extent in extents))
 
 
 def _banded(shape: tuple[int, int], rows: _Array, columns: _Array, values: Any) -> Taps | None:
@@ -103,6 +109,8 @@ def _picks(
     is_plain = axes and sorted(axes) == dropped and not any(batches) and picked.size
     if not is_plain or type_of(indices).ndim != len(axes) + 1 or indices not in constants:
         return None
+    if _are_too_long(*(whole.shape[axis] for axis in axes), *type_of(indices).shape):
+        return None
     others = [axis for axis in range(whole.ndim) if axis not in axes]
     if [picked.shape[axis] for axis in kept] != [whole.shape[axis] for axis in others]:
         return None
@@ -146,6 +154,8 @@ def _repeats(view: View, small: Sequence[int], large: Sequence[int]) -> dict[int
     if len(small) != len(large) or 0 in (*small, *large) or np.remainder(large, small).any():
         return {}
     counts = [n // size for size, n in zip(small, large, strict=True)]
+    if _are_too_long(*(extent for extent, n in zip(large, counts, strict=True) if n > 1)):
+        return {}
     pairs = zip(View.whole(small).axes, counts, strict=True)
     if view.merged != View.along([a for axis, n in pairs for a in (axis, (n, 0))]).merged:
         return {}
