@@ -76,7 +76,7 @@ class PrecisionTest(support.TestCase):
             )(_W)
         support.assert_close(gradient, jax.grad(lambda w: conv(_rounded(_X), w).sum())(_W))
 
-    @parameterized.parameters("given", "sliced", "drawn", "mapped")
+    @parameterized.parameters("given", "sliced", "drawn", "mapped", "scaled")
     def test_weights_that_are_updated_twice_stay_float32(self, origin):
         def two_steps(weight, x):
             for _ in range(2):
@@ -86,6 +86,8 @@ class PrecisionTest(support.TestCase):
         def train(weight, x):
             if origin == "mapped":
                 return jax.vmap(two_steps, (None, 0))(weight, x.reshape(2, 128, 128))
+            if origin == "scaled":
+                return jax.vmap(lambda s: two_steps(weight * s, x))(jnp.array([1.0, 0.5]))
             if origin == "drawn":
                 weight = jax.random.normal(jax.random.key(0), weight.shape) / 8
             return two_steps(weight[:, :64] if origin == "sliced" else weight, x)

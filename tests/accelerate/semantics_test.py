@@ -160,7 +160,7 @@ class SemanticsTest(support.TestCase):
 
     def test_an_empty_slice_beside_a_broadcast(self):
         def model(x, weight):
-            return layer(x, weight) + jnp.exp(jnp.broadcast_to(x[0], x.shape)), x[:0]
+            return layer(x, weight) + jnp.exp(jnp.broadcast_to(x[0], x.shape)), x[0, 0, 0, :0]
 
         self.check(jk.accelerate(model), model, _X, _W)
 

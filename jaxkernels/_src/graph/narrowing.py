@@ -70,27 +70,20 @@ def in_bfloat16(graph: Graph, eqn: JaxprEqn, *, may_round: bool) -> Replacement 
     return Replacement(lambda a, b: eqn.primitive.bind(first(a), second(b), **params), [x, weight])
 
 
-def _reads_an_image(eqn: JaxprEqn) -> bool:
-    """Whether `eqn` is a layer whose first operand is no weight, as far as its form can tell."""
-    if kind(eqn) != "dot_general":
-        return kind(eqn) == "conv_general_dilated" or eqn.primitive.name == "native_convolution"
-    (_, (batch, _)), (x, weight, _) = eqn.params["dimension_numbers"], types_of(eqn)
-    return not batch and x.ndim > weight.ndim > 1
-
-
 def with_rounded_residuals(jaxpr: Jaxpr, is_precise: Callable[[JaxprEqn], bool]) -> Jaxpr:
     """A sum reads the bfloat16 copy of an image that has one, so that no other need be stored.
 
     The result of a layer that `is_precise` stays as it is.
     """
     graph = Graph(jaxpr)
-    # An optimizer adds to a weight too, which may have been sliced, broadcast or drawn first.
+    # An optimizer adds to a weight too. Only a convolution says which of its operands is none.
     images: set[Var] = set()
     for eqn in reversed(jaxpr.eqns):
         is_move = kind(eqn) in (*views.MOVES, "rev", "pad")
-        if _reads_an_image(eqn) or (is_move and not images.isdisjoint(eqn.outvars)):
+        convolves = eqn.primitive.name in ("conv_general_dilated", "native_convolution")
+        if convolves or (is_move and not images.isdisjoint(eqn.outvars)):
             images.update(editing.variables(eqn.invars[:1]))
-    # What is an input but for elementwise changes may be a weight, however a layer reads it.
+    # What is an input but for elementwise changes may be an image that is being trained.
     exact = {*jaxpr.invars, *jaxpr.constvars}
     for eqn in jaxpr.eqns:
         is_layer = kind(eqn) in ("conv_general_dilated", "dot_general")
