@@ -62,6 +62,13 @@ class FusionTest(support.TestCase):
             self.left_to_xla(block, _X, _W), {"slice", "multiply", "broadcast_in_dim"}
         )
 
+    def test_a_residual_of_few_channels_that_is_the_start_of_a_larger_array(self):
+        def layer(x, filters, larger):
+            y = lax.conv_general_dilated(x, filters, (1, 1), "SAME", None, None, _LAST, 3)
+            return y + larger[:2]
+
+        self.left_to_xla(layer, _X[..., :3], _W[:, :, :1, :3], support.random((3, 12, 11, 3)))
+
     @parameterized.parameters("constant", "reflect", "edge", "wrap")
     def test_an_explicit_pad_is_not_copied(self, mode):
         def layer(x, weight):

@@ -308,6 +308,14 @@ class NormTest(_Test):
         with forms.whole_networks(8):
             self.assertEqual(self.kernels(model, *arrays), ["sweep"])
 
+    @parameterized.parameters(lambda x: x.reshape(-1, 128)[:, 3:67], lambda x: x.ravel()[3:643])
+    def test_rows_that_straddle_those_of_a_concatenation(self, cut):
+        def model(a, b):
+            return jax.nn.softmax(cut(jnp.hstack([a, b])).reshape(-1, 64))
+
+        with forms.whole_networks(8):
+            self.kernels(model, support.random((40, 24)), support.random((40, 40)))
+
 
 def _newton_schulz(x):
     x /= jnp.linalg.norm(x, axis=(1, 2), keepdims=True)
@@ -353,6 +361,21 @@ class OddProgramTest(_Test):
         step = _with_gradients(function)
         leaves.assert_same(jax.jit(jk.accelerate(step))(*args), jax.jit(step), *args)
         leaves.assert_same(jk.prepare(function, args[0])(*args[1:]), jax.jit(function), *args)
+
+    def test_scores_that_must_be_stored_after_xla_has_been_left_to_read_them(self):
+        def model(q, k, other, halves, weights):
+            first = q @ k.mT
+            second = first + other @ halves.repeat(2, -1).mT
+            sums = (
+                jnp.einsum("bnm,bnm->bn", second, weights),
+                jnp.einsum("bnm,bnm->b", first, weights),
+            )
+            return sums, first @ k + 2 * second @ k
+
+        shapes = (3, 24, 8), (3, 9, 8), (3, 24, 8), (3, 9, 4), (3, 24, 9)
+        args = [support.random(shape, seed=i) for i, shape in enumerate(shapes)]
+        with forms.whole_networks(8):
+            leaves.assert_same(jax.jit(jk.accelerate(model))(*args), jax.jit(model), *args)
 
 
 class LoopTest(_Test):

@@ -120,7 +120,7 @@ class _Chain:
         is_own = isinstance(argument.atom, Var) and argument.atom in self._values
         if is_own or reader.wastes_memory(argument):
             return False
-        is_tensor = operand == expression.Operand.whole(reader.rows, reader.columns)
+        is_tensor = operand.is_all_of(argument.size, reader.rows * reader.columns)
         is_regular = is_tensor or reader.columns > _FEW_CHANNELS
         return operand.is_same_for_all_rows or (self._is_channels_last and is_regular)
 

@@ -49,6 +49,10 @@ class Operand(NamedTuple):
     def is_same_for_all_rows(self) -> bool:
         return not any(self.rows.strides)
 
+    def is_all_of(self, size: int, positions: int) -> bool:
+        """Whether it holds the whole of an array of that `size`, in the order of the positions."""
+        return size == positions and self == self.whole(self.rows.size, size // self.rows.size)
+
     def row(self, array: Ref, number: Index) -> Ref:
         return array.shift(self.rows.at(number))
 

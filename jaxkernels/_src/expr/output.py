@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxkernels._src.expr import operations, rows
 from jaxkernels._src.expr.evaluation import Evaluation
-from jaxkernels._src.expr.expression import Expression, Operand
+from jaxkernels._src.expr.expression import Expression
 from jaxkernels._src.native import copies, ir, kernel, shuffles
 from jaxkernels._src.native.control import even_size, overlapping
 from jaxkernels._src.native.refs import Ref
@@ -51,9 +51,7 @@ class Output:
 
     def _is_tensor(self, number: int) -> bool:
         operand, size = self.expression.operands[number], self.operands[number].size
-        if operand.is_same_for_all_rows or size != self.results[0].size:
-            return False
-        return operand == Operand.whole(operand.rows.size, size // operand.rows.size)
+        return not operand.is_same_for_all_rows and operand.is_all_of(size, self.results[0].size)
 
     @property
     def places(self) -> Ref:

@@ -193,7 +193,12 @@ class Reader:
         """The view of each argument of a concatenation, if that runs along the columns."""
         axis, shape = eqn.params["dimension"], type_of(eqn.outvars[0]).shape
         split = view.split(self.rows, view.size // self.rows)
-        if not split or split[1].axes != [View.whole(shape).axes[axis]]:
+        # Each row has to run from the first index along that axis to the last.
+        indices = view.then(View(shape, tuple(int(a == axis) for a in range(len(shape)))))
+        wanted = View.along([(self.rows, 0), (shape[axis], 1)]).merged
+        if not (split and indices) or indices.merged != wanted:
+            return None
+        if split[1].axes != [View.whole(shape).axes[axis]]:
             return None
         parts = []
         for part in (View.whole(type_of(atom).shape) for atom in eqn.invars):

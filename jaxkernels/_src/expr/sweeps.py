@@ -61,7 +61,9 @@ class _Planner:
         # How many sweeps must run in turn to give a value. Those of one level are independent.
         # A sweep reads only values of lower levels, so that none waits for its own results.
         self._levels: dict[Var, int] = {}
-        self._lowest = 0
+        # Scores that a reduction or a product turned out to need in memory. The levels took them
+        # for not stored, so a plan that has any is void.
+        self.stored_late: set[Var] = set()
         self._readers: dict[tuple[int, Var], _Group] = {}
         for eqn in graph.eqns:
             self._visit(eqn)
@@ -73,7 +75,7 @@ class _Planner:
     def _visit(self, eqn: JaxprEqn) -> None:
         # No sweep may carry an effect ahead of an earlier one.
         level = max(self._levels.values(), default=0) + 1 if eqn.effects else 0
-        level = max(level, self._level(eqn.invars), self._lowest)
+        level = max(level, self._level(eqn.invars))
         self._levels |= dict.fromkeys(eqn.outvars, level)
         scores = self._storage.scores
         self._storage.follow(eqn)
@@ -84,10 +86,9 @@ class _Planner:
             inputs = editing.variables(eqn.invars)
             atom = next((v for v in inputs if v in scores.values), eqn.invars[0])
             if not self._add(eqn, atom) and self._layouts.product(atom):
-                self._store(self._graph.producer(self._graph.source(atom)[0]), True)
-                # The levels so far took the scores for not stored. XLA may read them from here on.
-                self._lowest = max(self._levels.values())
-                self._levels |= dict.fromkeys(eqn.outvars, self._lowest)
+                source: Any = self._graph.source(atom)[0]
+                self.stored_late.add(source)
+                self._store(self._graph.producer(source), True)
                 self._add(eqn, atom)
 
     def _store(self, eqn: Any, is_readable: bool) -> None:
@@ -213,7 +214,9 @@ def _finish(output: _Output, name: str, array: jax.Array) -> jax.Array:
 def swept(jaxpr: Jaxpr, pinned: Set[Var]) -> tuple[Jaxpr, list[Var]]:
     """A flat `jaxpr` with sweeps, and what each computes. None computes again what is `pinned`."""
     graph, computed = Graph(jaxpr), list[Var]()
-    outputs = _Planner(graph, pinned).outputs
+    while (planner := _Planner(graph, pinned)).stored_late:
+        pinned = pinned | planner.stored_late
+    outputs = planner.outputs
     used, changes = _used(graph, outputs), list[tuple[Any, Replacement]]()
     for group in dict.fromkeys(group for group, _ in outputs.values()):
         if own := [output for output in group.outputs if output.array in used]:
