@@ -109,6 +109,13 @@ class DrawnProgramsTest(support.TestCase):
             fast = jax.jit(jk.accelerate(with_gradients))(*arguments)
         leaves.assert_same(fast, plain, *arguments)
 
+    @_seeds(7000, 4, found=(7095, 7202))
+    def test_scores_that_are_read_several_times(self, seed):
+        self.enter_context(forms.whole_networks((16, 8, 4)[seed % 3]))
+        program = tensor_draws.SharedScores(seed)
+        fast = jax.jit(jk.accelerate(program))(*program.arguments)
+        leaves.assert_same(fast, jax.jit(program), *program.arguments)
+
     @_seeds(2000, 4)
     def test_donated_inputs(self, seed):
         network = self.draw(seed)

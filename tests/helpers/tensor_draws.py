@@ -28,6 +28,9 @@ class Program:
 
     def _run(self, argument):
         self._rng, self._argument, self._values = random.Random(self._seed), argument, []
+        return self._results()
+
+    def _results(self):
         shape = [*self._rng.choices((1, 2, 3, 8), k=self._rng.randint(0, 2)), *self._sizes(2)]
         self._values = [self._operand(shape)]
         steps = [self._product] * 4 + [self._moved, self._combined, self._normed] * 2
@@ -133,3 +136,37 @@ class Program:
     def _reduced(self, x):
         reduce = self._rng.choice((jnp.mean, jnp.mean, jax.nn.logsumexp))
         return reduce(x, self._axes(x), keepdims=self._rng.random() < 0.5)
+
+
+class SharedScores(Program):
+    """Scores that are each read several times, in ways of which a sweep can take only some."""
+
+    def _results(self):
+        rng, results = self._rng, []
+        sizes = {"b": 4, "n": rng.choice((8, 12, 24)), "m": rng.choice((8, 9, 24)), "d": 8}
+
+        def operand(axes):
+            return self._operand([sizes[axis] for axis in axes])
+
+        def scores():
+            axes = rng.choice((("bnd", "bmd"), ("bnd", "bdm"), ("nbd", "mbd"), ("nbd", "nmd")))
+            return jnp.einsum("{},{}->bnm".format(*axes), *map(operand, axes)) / 2
+
+        def product(x):
+            axes = rng.choice(
+                (("bmd", "bnd"), ("bnd", "bmd"), ("nmd", "bnd"), ("bnm", "bn"), ("bnm", "b"))
+            )
+            return jnp.einsum("bnm,{}->{}".format(*axes), x, operand(axes[0]))
+
+        pool = [scores()]
+        steps = (
+            lambda x: x + scores(),
+            lambda x: x * jnp.tanh(rng.choice(pool)),
+            lambda x: x.mT.reshape(x.shape),
+            self._combined,
+            self._normed,
+        )
+        for _ in range(rng.randint(3, 5)):
+            pool.append(rng.choice(steps)(rng.choice(pool)))
+            results.append(rng.choice((product, product, self._reduced))(rng.choice(pool)))
+        return [*results, product(pool[-1])]
