@@ -116,6 +116,14 @@ class DrawnProgramsTest(support.TestCase):
         fast = jax.jit(jk.accelerate(program))(*program.arguments)
         leaves.assert_same(fast, jax.jit(program), *program.arguments)
 
+    @_seeds(7300, 2, found=(7269, 7297))
+    def test_such_scores_with_leave_to_round(self, seed):
+        self.enter_context(forms.whole_networks((16, 4)[seed % 2]))
+        program = tensor_draws.SharedScores(seed, "float32")
+        fast = jax.jit(jk.accelerate(program, precision="bfloat16"))(*program.arguments)
+        plain = jax.jit(lambda *arrays: program(*(x.astype(np.float32) for x in arrays)))
+        leaves.assert_same(fast, plain, *(x.astype(jnp.bfloat16) for x in program.arguments))
+
     @_seeds(2000, 4)
     def test_donated_inputs(self, seed):
         network = self.draw(seed)

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable
 
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxkernels._src.accelerate.rules.match import Context
 from jaxkernels._src.graph import building, narrowing, simplifying
 from jaxkernels._src.graph.building import Replacement
-from jaxkernels._src.graph.equations import kind, type_of
+from jaxkernels._src.graph.equations import kind, type_of, types_of
+from jaxkernels._src.graph.indexed import Graph
 from jaxkernels._src.native import primitive, target
 from jaxkernels._src.native.dot import instructions
 from jaxkernels._src.ops.conv import operands, primitives
 
 _LAYERS = "conv_general_dilated", "dot_general"
+_NARROWED = [jnp.bfloat16, jnp.bfloat16, jnp.float32]
 
 
 def _is_precise(eqn: JaxprEqn) -> bool:
@@ -56,4 +59,17 @@ def narrowed(context: Context, may_round: bool, is_taken: Callable[[JaxprEqn], b
     narrow = simplifying.shared(narrow)
     return (
         narrowing.with_rounded_residuals(narrow, _is_precise) if may_round and has_dot else narrow
+    )
+
+
+def widened(_: Graph, eqn: JaxprEqn) -> Replacement | None:
+    """Takes back the narrowing of a product that no sweep has taken after all.
+
+    On JAX 0.10.2, XLA cannot run every product of bfloat16 operands into float32.
+    """
+    if kind(eqn) != "dot_general" or [t.dtype for t in types_of(eqn)] != _NARROWED:
+        return None
+    return Replacement(
+        lambda *sides: eqn.primitive.bind(*(x.astype(jnp.float32) for x in sides), **eqn.params),
+        eqn.invars,
     )

@@ -66,7 +66,8 @@ def rewrite(
     flat = precision.narrowed(
         context, may_round, lambda e: isinstance(match(e, context), Replacement)
     )
-    context = context if flat is context.graph.jaxpr else context_of(flat, arguments)
+    is_narrowed = flat is not context.graph.jaxpr
+    context = context_of(flat, arguments) if is_narrowed else context
     of_body = functools.partial(rewrite, may_round=may_round)
 
     def change(eqn: JaxprEqn) -> object:
@@ -77,6 +78,7 @@ def rewrite(
     flat = building.rewritten(flat, padding.absorb)
     flat = simplifying.contracted(flat, context_of(flat, arguments).varying)
     flat = simplifying.with_short_moves(fusing.fused(flat, [epilogues.fused, sweeps.swept]))
+    flat = building.rewritten(flat, precision.widened) if is_narrowed else flat
     flat = building.rewritten(flat, products.restrided)
     flat = flat if arguments is None else folding.with_packing(flat, arguments, copied_bytes)
     flat = building.rewritten(separable.joined(flat), prologues.absorb)
