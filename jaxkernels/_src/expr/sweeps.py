@@ -214,7 +214,7 @@ def _finish(output: _Output, name: str, array: jax.Array) -> jax.Array:
 def swept(jaxpr: Jaxpr, pinned: Set[Var]) -> tuple[Jaxpr, list[Var]]:
     """A flat `jaxpr` with sweeps, and what each computes. None computes again what is `pinned`."""
     graph, computed = Graph(jaxpr), list[Var]()
-    while (planner := _Planner(graph, pinned)).stored_late:
+    while not (planner := _Planner(graph, pinned)).stored_late <= pinned:
         pinned = pinned | planner.stored_late
     outputs = planner.outputs
     used, changes = _used(graph, outputs), list[tuple[Any, Replacement]]()
