@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import export, lax
 
 from jaxkernels._src import arguments, arrays
 from jaxkernels._src.taps.table import Taps
@@ -44,8 +44,10 @@ def in_halves(x: jax.Array, tables: Mapping[int, Taps]) -> jax.Array:
     """
     first, (axis, last) = next(iter(tables.values())), list(tables.items())[-1]
     fused = len(tables) == 1 or math.prod(t.slots for t in tables.values()) <= _MAX_UNROLLED
-    small = x.size * first.out // first.size < _HALVED_ELEMENTS or last.out == 1
-    if fused or small or x.dtype == arguments.accumulation_dtype(x.dtype):
+    is_wide = x.dtype == arguments.accumulation_dtype(x.dtype)
+    # A symbolic size may turn out small.
+    is_small = export.is_symbolic_dim(x.size) or x.size // first.size * first.out < _HALVED_ELEMENTS
+    if fused or is_wide or is_small or last.out == 1:
         return apply(x, tables)
 
     def half(x: jax.Array, outputs: slice) -> jax.Array:
