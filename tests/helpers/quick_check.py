@@ -29,7 +29,6 @@ QUICK = {
     "accelerate/prepare_test.py::PrepareTest::test_weights_stay_packed_inside_another_jit": ALL,
     "accelerate/profile_test.py": 1,
     "accelerate/quantize_test.py": 1,
-    "accelerate/quantize_test.py::test_examples_are_followed": ALL,
     "accelerate/resize_test.py": 1,
     "accelerate/snapshot_test.py": 1,
     "accelerate/transformers_test.py": 1,
